@@ -26,9 +26,11 @@ const DEEPEST: usize = 32;
 const MOST_THREADS: usize = 8;
 
 pub fn engine() -> wasmtime::Result<Engine> {
-    let mut config = Config::new();
+    let (mut config, mut cache) = (Config::new(), CacheConfig::new());
+    // Left to itself, it packs a much-used plugin again so tightly that packing and unpacking take tens of MB.
+    cache.with_optimized_compression_level(cache.baseline_compression_level());
     // Without a cache folder, plugins are merely compiled at each start.
-    config.epoch_interruption(true).cache(Cache::new(CacheConfig::new()).ok());
+    config.epoch_interruption(true).cache(Cache::new(cache).ok());
     // Interpreters have large frames. Only the pages that are touched cost memory.
     config.max_wasm_stack(8 << 20).async_stack_size(10 << 20);
     Engine::new(&config)

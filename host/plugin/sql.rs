@@ -81,6 +81,19 @@ impl sql::HostConnection for Guest {
         Ok(self.connections.get(&handle)?.execute_rows(&pieces, batch, &columns, &rows).await.map_err(Into::into))
     }
 
+    async fn insert_rows(
+        &mut self,
+        handle: Handle,
+        head: String,
+        tail: String,
+        batch: Resource<events::Batch>,
+        columns: Vec<String>,
+        rows: Vec<u32>,
+    ) -> Result<Outcome<()>> {
+        let batch = &self.batches.get(&batch)?.batch;
+        Ok(self.connections.get(&handle)?.insert_rows([head, tail], batch, &columns, &rows).await.map_err(Into::into))
+    }
+
     async fn copy_rows(
         &mut self,
         handle: Handle,
@@ -89,8 +102,20 @@ impl sql::HostConnection for Guest {
         columns: Vec<String>,
         rows: Vec<u32>,
     ) -> Result<Outcome<u64>> {
-        let batch = &self.batches.get(&batch)?.batch;
-        Ok(self.connections.get(&handle)?.copy_rows(&statement, batch, &columns, &rows).await.map_err(Into::into))
+        let (batch, connection) = (&self.batches.get(&batch)?.batch, self.connections.get(&handle)?);
+        Ok(connection.copy_rows(&statement, batch, &columns, &rows).await.map_err(Into::into))
+    }
+
+    async fn stream_rows(
+        &mut self,
+        handle: Handle,
+        statement: String,
+        batch: Resource<events::Batch>,
+        columns: Vec<String>,
+        rows: Vec<u32>,
+    ) -> Result<Outcome<()>> {
+        let (batch, connection) = (&self.batches.get(&batch)?.batch, self.connections.get(&handle)?);
+        Ok(connection.stream_rows(&statement, batch, &columns, &rows).await.map_err(Into::into))
     }
 
     async fn drop(&mut self, handle: Handle) -> Result<()> {

@@ -52,6 +52,8 @@ pub fn prepare(db: &Connection) -> Result<()> {
         "PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = FAST"
     ))?;
+    // The default was counted in pages before their size was set, which makes it 16 MB.
+    db.execute_batch("PRAGMA cache_size = -2000")?;
     for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
         db.execute_batch(&format!(
             "BEGIN; {migration} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {}; COMMIT",

@@ -38,6 +38,7 @@ mod seeks;
 mod setup;
 mod sinks;
 mod snapshots;
+mod sql_bulk;
 mod sql_modes;
 mod sql_random;
 mod sql_sink;

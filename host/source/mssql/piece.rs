@@ -10,6 +10,8 @@ use super::server::Cells;
 use super::shape::Shape;
 use crate::event::{Batch, Kind, Origin, Packed};
 
+const LARGEST_GUESS: usize = 256 << 10;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Piece {
     pub rows: usize,
@@ -53,6 +55,14 @@ impl<'a> PieceBuilder<'a> {
     }
 
     pub fn take(&mut self) -> Piece {
-        std::mem::replace(self, PieceBuilder::new(self.shape)).piece
+        // The next is likely to be as large, and growing would copy it and leave up to half of it unused.
+        let room = |length: usize| length + length / 16;
+        let like = |last: &Packed| Packed {
+            states: Vec::new(),
+            ends: Vec::with_capacity(room(last.ends.len())),
+            data: Vec::with_capacity(room(last.data.len()).min(LARGEST_GUESS)),
+        };
+        let next = Piece { rows: 0, columns: self.piece.columns.iter().map(like).collect() };
+        std::mem::replace(&mut self.piece, next)
     }
 }

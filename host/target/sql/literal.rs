@@ -7,9 +7,18 @@ use crate::event::Value;
 
 /// The text that stands for a value in a text column.
 pub fn plain(value: Value) -> String {
-    match value {
-        Value::Timestamp { .. } | Value::TimestampTz { .. } => value.to_string().replacen('T', " ", 1),
-        _ => value.to_string(),
+    let mut text = String::with_capacity(40);
+    write_plain(&mut text, value);
+    text
+}
+
+fn write_plain(out: &mut String, value: Value) {
+    let start = out.len();
+    let _ = write!(out, "{value}");
+    if matches!(value, Value::Timestamp { .. } | Value::TimestampTz { .. })
+        && let Some(at) = out[start..].find('T')
+    {
+        out.replace_range(start + at..=start + at, " ");
     }
 }
 
@@ -57,7 +66,7 @@ pub fn write_copied(out: &mut String, value: Value) -> Result<(), &'static str> 
             '\r' => out.push_str("\\r"),
             _ => out.push(letter),
         }),
-        _ => out.push_str(&plain(value)),
+        _ => write_plain(out, value),
     }
     Ok(())
 }

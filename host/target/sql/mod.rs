@@ -123,6 +123,23 @@ impl Connection {
         Ok(matched)
     }
 
+    /// `pieces` are what comes before the list of an INSERT's rows, and after.
+    pub async fn insert_rows(
+        &mut self,
+        pieces: [String; 2],
+        batch: &Batch,
+        columns: &[String],
+        rows: &[u32],
+    ) -> Outcome<()> {
+        #[cfg(feature = "mysql")]
+        if let Connection::MySql(connection) = self
+            && let Some(statement) = connection.prepare_bulk(&pieces, columns.len()).await?
+        {
+            return connection.run_bulk(&statement, batch, &positions(batch, columns, rows)?, rows).await;
+        }
+        self.execute_rows(&pieces, batch, columns, rows).await.map(drop)
+    }
+
     pub async fn copy_rows(
         &mut self,
         statement: &str,
@@ -130,10 +147,31 @@ impl Connection {
         columns: &[String],
         rows: &[u32],
     ) -> Outcome<u64> {
+        self.end_stream().await?;
+        self.stream_rows(statement, batch, columns, rows).await?;
+        self.end_stream().await
+    }
+
+    /// Leaves the COPY open, so that the server stores these rows while the next are being fetched.
+    pub async fn stream_rows(
+        &mut self,
+        statement: &str,
+        batch: &Batch,
+        columns: &[String],
+        rows: &[u32],
+    ) -> Outcome<()> {
         match (self, positions(batch, columns, rows)?) {
             #[cfg(feature = "postgres")]
-            (Connection::Postgres(connection), columns) => connection.copy(statement, batch, &columns, rows).await,
+            (Connection::Postgres(connection), columns) => connection.stream(statement, batch, &columns, rows).await,
             _ => Err(Failure::fatal(format!("only PostgreSQL can run {statement}"))),
+        }
+    }
+
+    async fn end_stream(&mut self) -> Outcome<u64> {
+        match self {
+            #[cfg(feature = "postgres")]
+            Connection::Postgres(connection) => connection.end_stream().await,
+            _ => Ok(0),
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use mysql_async::consts::ColumnType;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Error, OptsBuilder, SslOpts, Value};
+use mysql_async::{Conn, DriverError, Error, OptsBuilder, SslOpts, Statement, Value};
 
 use super::address::{Remote, Tls};
-use super::{Failure, Outcome, TextRow};
+use super::{Failure, Outcome, STATEMENT_BYTES, TextRow, literal};
+use crate::event::{self, Batch};
 
 const BINARY_CHARSET: u16 = 63;
+const TOO_MANY_PREPARED: u16 = 1461;
 
 pub struct MySql {
     connection: Conn,
@@ -73,6 +75,66 @@ impl MySql {
         let matched = result.affected_rows();
         result.drop_result().await.map_err(failure).map(|()| matched)
     }
+
+    /// None where the rows are to go as text.
+    pub async fn prepare_bulk(&mut self, pieces: &[String; 2], columns: usize) -> Outcome<Option<Statement>> {
+        if !has_sound_bulk(self.connection.server_version()) {
+            return Ok(None);
+        }
+        match self.connection.prep(pieces.join(&format!("({})", vec!["?"; columns].join(",")))).await {
+            Err(Error::Server(refusal)) if refusal.code == TOO_MANY_PREPARED => Ok(None),
+            prepared => prepared.map(Some).map_err(failure),
+        }
+    }
+
+    pub async fn run_bulk(
+        &mut self,
+        statement: &Statement,
+        batch: &Batch,
+        columns: &[usize],
+        rows: &[u32],
+    ) -> Outcome<()> {
+        // Each call must fit one packet: the driver sends types with the first, where a column may be all NULL.
+        let most = STATEMENT_BYTES.min(self.largest_statement / 2);
+        let (mut waiting, mut bytes) = (Vec::new(), 0);
+        for &row in rows {
+            let bind = |&at: &usize| {
+                bound(batch.value(row as usize, at))
+                    .map_err(|why| Failure::rejected(format!("column {}: {why}", batch.table.columns[at].name)))
+            };
+            let mut values = Vec::with_capacity(columns.len());
+            for at in columns {
+                values.push(bind(at)?);
+            }
+            let size: usize = values.iter().map(|value| value.bin_len() as usize + 1).sum();
+            if bytes + size > most && !waiting.is_empty() {
+                self.connection.exec_batch(statement, std::mem::take(&mut waiting)).await.map_err(failure)?;
+                bytes = 0;
+            }
+            waiting.push(values);
+            bytes += size;
+        }
+        self.connection.exec_batch(statement, waiting).await.map_err(failure)
+    }
+}
+
+/// Earlier MariaDB lets a trigger's statements consume a bulk's rows (MDEV-24411, MDEV-34958).
+/// MySQL, whose numbers are below or far above these, has no bulk protocol.
+fn has_sound_bulk(version: (u16, u16, u16)) -> bool {
+    matches!(version, (10, 11, 11..) | (11, 4, 5..) | (11, 8.., _) | (12..20, _, _))
+}
+
+fn bound(value: event::Value) -> Result<Value, &'static str> {
+    Ok(match value {
+        event::Value::Unavailable => return Err("its value was not logged"),
+        event::Value::Null => Value::NULL,
+        event::Value::Boolean(bit) => Value::Int(bit.into()),
+        event::Value::Int(number) => Value::Int(number),
+        event::Value::Float(number) => Value::Double(number),
+        event::Value::Bytes(bytes) => bytes.into(),
+        event::Value::Text(text) => text.into(),
+        _ => literal::plain(value).into(),
+    })
 }
 
 fn failure(error: Error) -> Failure {
@@ -91,6 +153,10 @@ fn failure(error: Error) -> Failure {
             }
             _ => Failure::fatal(message),
         },
+        // Its own message would show the row.
+        Error::Driver(DriverError::BulkExecute(_)) => {
+            Failure::rejected("MySQL: a row is too large. Raise max_allowed_packet")
+        }
         Error::Driver(DriverError::PacketTooLarge) => Failure::rejected(message + ". Raise max_allowed_packet"),
         Error::Driver(DriverError::NoClientSslFlagFromServer) => Failure::fatal(message),
         _ if message.contains("certificate") => Failure::fatal(message + ". Give its authority in sslrootcert"),

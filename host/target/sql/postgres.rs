@@ -1,12 +1,14 @@
 //! PostgreSQL.
 
+use std::pin::Pin;
+
 use bytes::Bytes;
 use futures_util::{SinkExt, TryStreamExt};
 use native_tls::{Certificate, TlsConnector};
 use postgres_native_tls::MakeTlsConnector;
 use tokio::task::JoinHandle;
 use tokio_postgres::config::SslMode;
-use tokio_postgres::{Client, Config, Error, SimpleQueryMessage};
+use tokio_postgres::{Client, Config, CopyInSink, Error, SimpleQueryMessage};
 
 use super::address::{Remote, Tls};
 use super::{Failure, Outcome, TextRow, literal};
@@ -18,6 +20,8 @@ const COPY_BYTES: usize = 64 << 10;
 pub struct Postgres {
     client: Client,
     driver: JoinHandle<Result<(), Error>>,
+    /// The COPY that is open, and its statement.
+    stream: Option<(Pin<Box<CopyInSink<Bytes>>>, String)>,
 }
 
 impl Postgres {
@@ -35,7 +39,7 @@ impl Postgres {
             Tls::Required | Tls::Verified => SslMode::Require,
         });
         let (client, connection) = config.connect(MakeTlsConnector::new(tls(remote)?)).await.map_err(failure)?;
-        Ok(Postgres { client, driver: tokio::spawn(connection) })
+        Ok(Postgres { client, driver: tokio::spawn(connection), stream: None })
     }
 
     pub async fn run(
@@ -43,6 +47,7 @@ impl Postgres {
         statement: &str,
         each: &mut (dyn FnMut(TextRow) -> Outcome<()> + Send),
     ) -> Outcome<u64> {
+        self.end_stream().await?;
         let mut messages = std::pin::pin!(self.client.simple_query_raw(statement).await.map_err(failure)?);
         let mut matched = 0;
         while let Some(message) = messages.try_next().await.map_err(failure)? {
@@ -57,8 +62,15 @@ impl Postgres {
         Ok(matched)
     }
 
-    pub async fn copy(&mut self, statement: &str, batch: &Batch, columns: &[usize], rows: &[u32]) -> Outcome<u64> {
-        let mut input = std::pin::pin!(self.client.copy_in::<_, Bytes>(statement).await.map_err(failure)?);
+    /// A failure drops the COPY, which has the server undo it all.
+    pub async fn stream(&mut self, statement: &str, batch: &Batch, columns: &[usize], rows: &[u32]) -> Outcome<()> {
+        let (mut input, statement) = match self.stream.take_if(|(_, open)| open == statement) {
+            Some(open) => open,
+            None => {
+                self.end_stream().await?;
+                (Box::pin(self.client.copy_in(statement).await.map_err(failure)?), statement.into())
+            }
+        };
         let mut text = String::new();
         for (index, &row) in rows.iter().enumerate() {
             for &at in columns {
@@ -69,11 +81,19 @@ impl Postgres {
             text.pop();
             text.push('\n');
             if text.len() > COPY_BYTES || index + 1 == rows.len() {
-                input.send(std::mem::take(&mut text).into()).await.map_err(failure)?;
+                input.send(Bytes::copy_from_slice(text.as_bytes())).await.map_err(failure)?;
+                text.clear();
                 tokio::task::yield_now().await;
             }
         }
-        input.finish().await.map_err(failure)
+        self.stream = Some((input, statement));
+        Ok(())
+    }
+
+    /// Returns how many rows the open COPY stored.
+    pub async fn end_stream(&mut self) -> Outcome<u64> {
+        let Some((mut input, _)) = self.stream.take() else { return Ok(0) };
+        input.as_mut().finish().await.map_err(failure)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use lsnpipe_plugin::sql::{self, Connection};
-use lsnpipe_plugin::{Failure, FailureKind, Result, Value};
+use lsnpipe_plugin::{Batch, Failure, FailureKind, Result, Value};
 
 use crate::config::Location;
 
@@ -14,12 +14,24 @@ pub enum Dialect {
     Sqlite,
 }
 
+/// A COPY that stays open from one batch to the next. No savepoint guards it, and its failure names no row.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Forbidden,
+    Closed,
+    Open,
+    Refused,
+}
+
 pub struct Database {
-    pub connection: Connection,
+    connection: Connection,
+    pub stream: Cell<Stream>,
     pub dialect: Dialect,
     pub mariadb: bool,
     /// Whether InnoDB will create a table whose largest possible row would not fit in a page.
     pub lenient_rows: bool,
+    /// Asked of PostgreSQL alone.
+    pub makes_temporary_tables: bool,
     begin: String,
     in_transaction: Cell<bool>,
     savepoints: Cell<u32>,
@@ -71,9 +83,11 @@ impl Database {
         connection.execute(settings)?;
         let mut database = Database {
             connection,
+            stream: Cell::new(Stream::Forbidden),
             dialect,
             mariadb: false,
             lenient_rows: false,
+            makes_temporary_tables: false,
             begin: if dialect == Dialect::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" }.into(),
             in_transaction: Cell::new(false),
             savepoints: Cell::new(0),
@@ -81,6 +95,10 @@ impl Database {
         if dialect == Dialect::MySql {
             database.mariadb = database.scalar("SELECT VERSION()")?.is_some_and(|version| version.contains("MariaDB"));
             database.lenient_rows = database.permits("SET innodb_strict_mode = OFF")?;
+        }
+        if dialect == Dialect::Postgres {
+            let may = database.scalar("SELECT has_database_privilege(current_database(), 'TEMP')::int")?;
+            database.makes_temporary_tables = may.as_deref() == Some("1");
         }
         Ok(database)
     }
@@ -118,8 +136,26 @@ impl Database {
         if self.mariadb { "utf8mb4_nopad_bin" } else { "utf8mb4_0900_bin" }
     }
 
+    /// Ends any stream first, so that its failure is not taken for the next statement's.
+    pub fn connection(&self) -> Result<&Connection> {
+        if self.stream.get() == Stream::Open {
+            self.streamed(self.connection.execute("SELECT 1"), Stream::Closed)?;
+        }
+        Ok(&self.connection)
+    }
+
+    pub fn stream_rows(&self, statement: &str, batch: &Batch, columns: &[String], rows: &[u32]) -> Result<()> {
+        self.streamed(self.connection.stream_rows(statement, batch, columns, rows), Stream::Open)
+    }
+
+    fn streamed<T>(&self, outcome: Result<T>, next: Stream) -> Result<T> {
+        let refused = outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::Rejected);
+        self.stream.set(if refused { Stream::Refused } else { next });
+        if refused { Err(again("a row of a snapshot was refused")) } else { outcome }
+    }
+
     pub fn execute(&self, statement: &str) -> Result<u64> {
-        self.connection.execute(statement)
+        self.connection()?.execute(statement)
     }
 
     /// Runs a statement that the user may have no right to. Not for use in a transaction.
@@ -132,12 +168,12 @@ impl Database {
 
     /// NULL reads as empty text.
     pub fn rows(&self, query: &str) -> Result<Vec<Vec<String>>> {
-        let rows = self.connection.query(query)?.into_iter();
+        let rows = self.connection()?.query(query)?.into_iter();
         Ok(rows.map(|row| row.into_iter().map(Option::unwrap_or_default).collect()).collect())
     }
 
     pub fn scalar(&self, query: &str) -> Result<Option<String>> {
-        Ok(self.connection.query(query)?.pop().and_then(|mut row| row.pop()).flatten())
+        Ok(self.connection()?.query(query)?.pop().and_then(|mut row| row.pop()).flatten())
     }
 
     pub fn any(&self, table: &str, condition: &str) -> Result<bool> {

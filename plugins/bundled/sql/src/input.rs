@@ -10,8 +10,8 @@ use crate::target::Target;
 
 /// Longer lists make MariaDB give up on the index.
 const KEYS_A_STATEMENT: usize = 900;
-/// COPY takes two more round trips than INSERT.
-const LEAST_TO_COPY: usize = 32;
+/// COPY and a prepared statement take more round trips than a plain INSERT.
+const LEAST_IN_BULK: usize = 32;
 
 pub struct Input<'a> {
     pub database: &'a Database,
@@ -125,16 +125,25 @@ impl<'a> Input<'a> {
     }
 
     fn execute(&self, pieces: &[String], columns: &[usize], rows: &[u32]) -> Result<u64> {
-        self.database.connection.execute_rows(pieces, self.batch, &self.sources(columns), rows)
+        self.database.connection()?.execute_rows(pieces, self.batch, &self.sources(columns), rows)
     }
 
     fn copies(&self, rows: &[u32]) -> bool {
-        self.database.dialect == Dialect::Postgres && rows.len() >= LEAST_TO_COPY
+        self.database.dialect == Dialect::Postgres && rows.len() >= LEAST_IN_BULK
     }
 
-    fn copy(&self, table: &str, columns: &[usize], rows: &[u32]) -> Result<()> {
-        let statement = format!("COPY {table} ({}) FROM STDIN", self.target.names(columns));
-        self.database.connection.copy_rows(&statement, self.batch, &self.sources(columns), rows).map(drop)
+    pub fn copy(&self, table: &str, columns: &[usize], rows: &[u32]) -> Result<()> {
+        let statement = self.copy_statement(table, columns);
+        self.database.connection()?.copy_rows(&statement, self.batch, &self.sources(columns), rows).map(drop)
+    }
+
+    pub fn stream(&self, rows: &[u32]) -> Result<()> {
+        let all = self.target.all();
+        self.database.stream_rows(&self.copy_statement(self.target.name(), &all), self.batch, &self.sources(&all), rows)
+    }
+
+    fn copy_statement(&self, table: &str, columns: &[usize]) -> String {
+        format!("COPY {table} ({}) FROM STDIN", self.target.names(columns))
     }
 
     pub fn can_copy(&self, rows: &[u32]) -> bool {
@@ -149,16 +158,29 @@ impl<'a> Input<'a> {
         if self.can_copy(rows) {
             return self.copy(self.target.name(), columns, rows);
         }
-        let head = self.target.insert_into(self.database, &self.target.names(columns));
-        self.execute(&[format!("{head} VALUES "), String::new()], columns, rows).map(drop)
+        self.insert_values(columns, rows, "")
     }
 
     pub fn upsert(&self, rows: &[u32]) -> Result<()> {
+        self.insert_values(&self.target.all(), rows, &self.on_conflict())
+    }
+
+    fn insert_values(&self, columns: &[usize], rows: &[u32], tail: &str) -> Result<()> {
+        let head = format!("{} VALUES ", self.target.insert_into(self.database, &self.target.names(columns)));
+        // Only in the sink's own types is a bound value known to mean the same as its literal.
+        if self.target.table.ours && rows.len() >= LEAST_IN_BULK {
+            return self.database.connection()?.insert_rows(&head, tail, self.batch, &self.sources(columns), rows);
+        }
+        self.execute(&[head, tail.into()], columns, rows).map(drop)
+    }
+
+    /// What makes an INSERT an upsert.
+    pub fn on_conflict(&self) -> String {
         let (target, all) = (self.target, self.target.all());
         let rest: Vec<_> =
             all.iter().filter(|at| !target.key.contains(at)).map(|&at| &target.columns[at].name).collect();
         let conflict = format!(" ON CONFLICT ({}) DO", target.names(&target.key));
-        let tail = match self.database.dialect {
+        match self.database.dialect {
             Dialect::MySql => {
                 let assigned = if rest.is_empty() { vec![&target.columns[0].name] } else { rest };
                 format!(
@@ -168,9 +190,7 @@ impl<'a> Input<'a> {
             }
             _ if rest.is_empty() => format!("{conflict} NOTHING"),
             _ => format!("{conflict} UPDATE SET {}", list(rest.iter().map(|name| format!("{name} = excluded.{name}")))),
-        };
-        let head = target.insert_into(self.database, &target.names(&all));
-        self.execute(&[format!("{head} VALUES "), tail], &all, rows).map(drop)
+        }
     }
 
     /// Runs a statement, which ends in WHERE, on the rows with these keys. Returns how many it matched.

@@ -25,6 +25,7 @@ mod retire;
 mod scope;
 mod session;
 mod sharing;
+mod staging;
 mod sweep;
 mod tables;
 mod target;
@@ -71,13 +72,13 @@ impl Sink for Sql {
     }
 
     fn write(&mut self, delivery: &Delivery) -> Result<()> {
-        self.session()?.write(delivery)
+        self.session()?.step(|session| session.write(delivery))
     }
 
     fn commit(&mut self, receipt: &str) -> Result<()> {
         let lost = std::mem::take(&mut self.lost);
         let session = self.session()?;
-        session.commit(receipt, &lost)?;
+        session.step(|session| session.commit(receipt, &lost))?;
         sweep::tidy(session)
     }
 }

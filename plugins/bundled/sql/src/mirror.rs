@@ -9,16 +9,19 @@ use std::collections::HashSet;
 use lsnpipe_plugin::{Failure, Kind, Result};
 
 use crate::config::{DELETED, Mode};
-use crate::database::{Dialect, joined, list};
+use crate::database::{Dialect, Stream, joined, list};
 use crate::fit::puts;
 use crate::input::{Change, Input, by_input};
 use crate::parking::Parking;
+use crate::staging;
 use crate::target::Target;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Insert,
     Upsert,
+    /// Upsert only the rows that differ.
+    Compare,
     /// Delete and insert: an upsert could match on another index or on a similar key.
     Replace,
 }
@@ -38,7 +41,12 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     if reads && in_place && target.fresh.get() {
         let all = by_input(changes.iter().copied());
         if all.iter().all(|(input, rows)| input.target.unique_key && input.has_whole_keys(rows)) {
+            let streams = target.loading.get() && database.stream.get() != Stream::Forbidden;
+            if streams && all.iter().all(|(input, rows)| input.can_copy(rows) && input.target.notes.is_none()) {
+                return all.iter().try_for_each(|(input, rows)| input.stream(rows));
+            }
             if database.attempt(|| bulk(Method::Insert, &all, &[]))?.is_ok() {
+                target.loading.set(true);
                 return Ok(());
             }
             target.fresh.set(false);
@@ -51,8 +59,12 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     let replaces = all(&|input, _| input.target.replaces);
     // PostgreSQL deletes and copies rows in less time than it parses them for an upsert.
     let prefers_copy = reads && replaces && !target.table.triggers && all(&|input, rows| input.can_copy(rows));
-    let methods =
-        [(Method::Upsert, !prefers_copy && all(&|input, _| input.target.upserts)), (Method::Replace, replaces)];
+    let compares = reads && all(&staging::is_worthwhile);
+    let methods = [
+        (Method::Compare, compares),
+        (Method::Upsert, !compares && !prefers_copy && all(&|input, _| input.target.upserts)),
+        (Method::Replace, replaces),
+    ];
     // NULL matches nothing in a list of keys, and conflicts with nothing.
     let in_bulk = in_place && all(&|input, rows| input.has_whole_keys(rows));
     for (method, _) in methods.into_iter().filter(|(_, possible)| in_bulk && *possible) {
@@ -101,7 +113,11 @@ fn bulk(method: Method, written: &[(&Input, Vec<u32>)], removed: &[(&Input, Vec<
         input.by_keys(&format!("DELETE FROM {} WHERE", input.target.name()), rows)?;
     }
     for (input, rows) in written {
-        if method == Method::Upsert { input.upsert(rows) } else { input.insert(&input.target.all(), rows) }?;
+        match method {
+            Method::Upsert => input.upsert(rows),
+            Method::Compare => staging::upsert_differing(input, rows),
+            Method::Insert | Method::Replace => input.insert(&input.target.all(), rows),
+        }?;
         input.note(rows)?;
     }
     remove(Mode::SoftDelete).map(drop)

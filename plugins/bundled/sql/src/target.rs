@@ -28,6 +28,8 @@ pub struct Target {
     pub replaces: bool,
     /// Whether the rows of a snapshot have so far all been new to it.
     pub fresh: Cell<bool>,
+    /// Whether it has taken some as new, so that the rest probably are.
+    pub loading: Cell<bool>,
     /// The table in which a resync notes the keys that are written. Quoted.
     pub notes: Option<String>,
     /// Whether the sink created it with another key than the source's present one.
@@ -104,6 +106,7 @@ impl Target {
             upserts,
             replaces,
             fresh: Cell::new(true),
+            loading: Cell::new(false),
             notes: None,
             other_key: false,
         })
