@@ -6,6 +6,7 @@ use lsnpipe_plugin::sql::{self, Connection};
 use lsnpipe_plugin::{Batch, Failure, FailureKind, Result, Value};
 
 use crate::config::Location;
+use crate::stream::{Stream, Streams};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Dialect {
@@ -14,18 +15,9 @@ pub enum Dialect {
     Sqlite,
 }
 
-/// A COPY that stays open from one batch to the next. No savepoint guards it, and its failure names no row.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Stream {
-    Forbidden,
-    Closed,
-    Open,
-    Refused,
-}
-
 pub struct Database {
     connection: Connection,
-    pub stream: Cell<Stream>,
+    pub streams: Streams,
     pub dialect: Dialect,
     pub mariadb: bool,
     /// Whether InnoDB will create a table whose largest possible row would not fit in a page.
@@ -83,7 +75,7 @@ impl Database {
         connection.execute(settings)?;
         let mut database = Database {
             connection,
-            stream: Cell::new(Stream::Forbidden),
+            streams: Streams::default(),
             dialect,
             mariadb: false,
             lenient_rows: false,
@@ -136,22 +128,12 @@ impl Database {
         if self.mariadb { "utf8mb4_nopad_bin" } else { "utf8mb4_0900_bin" }
     }
 
-    /// Ends any stream first, so that its failure is not taken for the next statement's.
     pub fn connection(&self) -> Result<&Connection> {
-        if self.stream.get() == Stream::Open {
-            self.streamed(self.connection.execute("SELECT 1"), Stream::Closed)?;
-        }
-        Ok(&self.connection)
+        self.streams.end(&self.connection).map(|()| &self.connection)
     }
 
-    pub fn stream_rows(&self, statement: &str, batch: &Batch, columns: &[String], rows: &[u32]) -> Result<()> {
-        self.streamed(self.connection.stream_rows(statement, batch, columns, rows), Stream::Open)
-    }
-
-    fn streamed<T>(&self, outcome: Result<T>, next: Stream) -> Result<T> {
-        let refused = outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::Rejected);
-        self.stream.set(if refused { Stream::Refused } else { next });
-        if refused { Err(again("a row of a snapshot was refused")) } else { outcome }
+    pub fn stream(&self, stream: Stream, batch: &Batch, columns: &[String], rows: &[u32]) -> Result<()> {
+        self.streams.send(&self.connection, stream, batch, columns, rows)
     }
 
     pub fn execute(&self, statement: &str) -> Result<u64> {
@@ -231,7 +213,11 @@ impl Database {
             Err(_) => _ = self.execute(&format!("ROLLBACK TO SAVEPOINT lsnpipe{depth}"))?,
             Ok(_) => {}
         }
-        self.execute(&format!("RELEASE SAVEPOINT lsnpipe{depth}")).map(|_| done)
+        // MySQL needs no round trip for it: the next savepoint of this name replaces it.
+        if self.dialect != Dialect::MySql {
+            self.execute(&format!("RELEASE SAVEPOINT lsnpipe{depth}"))?;
+        }
+        Ok(done)
     }
 
     /// Changes the schema: whole or not at all, except in MySQL. MySQL also commits first, so there

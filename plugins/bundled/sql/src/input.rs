@@ -1,11 +1,12 @@
 //! A batch on its way into a table, and the statements that take rows from it.
 
 use std::cell::OnceCell;
-use std::fmt::Write;
+use std::io::Write;
 
 use lsnpipe_plugin::{Batch, Failure, FailureKind, Kind, Origin, Result, Rows, Value};
 
 use crate::database::{Database, Dialect, joined, list};
+use crate::stream::Stream;
 use crate::target::Target;
 
 /// Longer lists make MariaDB give up on the index.
@@ -56,13 +57,14 @@ impl<'a> Change<'a> {
         (0..self.input.target.columns.len()).filter(|&at| self.value(at) != Value::Unavailable).collect()
     }
 
-    /// Text that is equal exactly when two keys are.
-    pub fn identity(&self) -> String {
-        self.input.target.key.iter().fold(String::new(), |mut text, &at| {
-            let (start, value) = (text.len(), self.value(at));
-            let _ = write!(text, "{value}");
-            let _ = write!(text, ":{}{}", text.len() - start, if value.is_present() { ';' } else { '!' });
-            text
+    /// Bytes that are equal exactly when two keys are.
+    pub fn identity(&self) -> Vec<u8> {
+        self.input.target.key.iter().fold(Vec::with_capacity(32), |mut bytes, &at| {
+            let (start, value) = (bytes.len(), self.value(at));
+            let _ = write!(bytes, "{value}");
+            bytes.extend((bytes.len() - start).to_le_bytes());
+            bytes.push(value.is_present().into());
+            bytes
         })
     }
 
@@ -132,18 +134,13 @@ impl<'a> Input<'a> {
         self.database.dialect == Dialect::Postgres && rows.len() >= LEAST_IN_BULK
     }
 
-    pub fn copy(&self, table: &str, columns: &[usize], rows: &[u32]) -> Result<()> {
-        let statement = self.copy_statement(table, columns);
+    fn copy(&self, table: &str, columns: &[usize], rows: &[u32]) -> Result<()> {
+        let statement = Stream::plain(table, &self.target.names(columns)).copy;
         self.database.connection()?.copy_rows(&statement, self.batch, &self.sources(columns), rows).map(drop)
     }
 
-    pub fn stream(&self, rows: &[u32]) -> Result<()> {
-        let all = self.target.all();
-        self.database.stream_rows(&self.copy_statement(self.target.name(), &all), self.batch, &self.sources(&all), rows)
-    }
-
-    fn copy_statement(&self, table: &str, columns: &[usize]) -> String {
-        format!("COPY {table} ({}) FROM STDIN", self.target.names(columns))
+    pub fn stream(&self, stream: Stream, rows: &[u32]) -> Result<()> {
+        self.database.stream(stream, self.batch, &self.sources(&self.target.all()), rows)
     }
 
     pub fn can_copy(&self, rows: &[u32]) -> bool {

@@ -26,6 +26,7 @@ mod scope;
 mod session;
 mod sharing;
 mod staging;
+mod stream;
 mod sweep;
 mod tables;
 mod target;

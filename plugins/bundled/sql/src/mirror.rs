@@ -9,19 +9,18 @@ use std::collections::HashSet;
 use lsnpipe_plugin::{Failure, Kind, Result};
 
 use crate::config::{DELETED, Mode};
-use crate::database::{Dialect, Stream, joined, list};
+use crate::database::{Dialect, joined, list};
 use crate::fit::puts;
 use crate::input::{Change, Input, by_input};
 use crate::parking::Parking;
 use crate::staging;
+use crate::stream::Stream;
 use crate::target::Target;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Insert,
     Upsert,
-    /// Upsert only the rows that differ.
-    Compare,
     /// Delete and insert: an upsert could match on another index or on a similar key.
     Replace,
 }
@@ -37,14 +36,13 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     }
     let reads = changes.iter().all(|change| change.kind() == Kind::Read);
     let in_place = !parking.holds_rows_of(target);
+    if reads && in_place && database.streams.allowed && streamed(&by_input(changes.iter().copied()))? {
+        return Ok(());
+    }
     // A snapshot's rows are probably new, and the table's own key refuses any that isn't.
     if reads && in_place && target.fresh.get() {
         let all = by_input(changes.iter().copied());
         if all.iter().all(|(input, rows)| input.target.unique_key && input.has_whole_keys(rows)) {
-            let streams = target.loading.get() && database.stream.get() != Stream::Forbidden;
-            if streams && all.iter().all(|(input, rows)| input.can_copy(rows) && input.target.notes.is_none()) {
-                return all.iter().try_for_each(|(input, rows)| input.stream(rows));
-            }
             if database.attempt(|| bulk(Method::Insert, &all, &[]))?.is_ok() {
                 target.loading.set(true);
                 return Ok(());
@@ -59,12 +57,8 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     let replaces = all(&|input, _| input.target.replaces);
     // PostgreSQL deletes and copies rows in less time than it parses them for an upsert.
     let prefers_copy = reads && replaces && !target.table.triggers && all(&|input, rows| input.can_copy(rows));
-    let compares = reads && all(&staging::is_worthwhile);
-    let methods = [
-        (Method::Compare, compares),
-        (Method::Upsert, !compares && !prefers_copy && all(&|input, _| input.target.upserts)),
-        (Method::Replace, replaces),
-    ];
+    let methods =
+        [(Method::Upsert, !prefers_copy && all(&|input, _| input.target.upserts)), (Method::Replace, replaces)];
     // NULL matches nothing in a list of keys, and conflicts with nothing.
     let in_bulk = in_place && all(&|input, rows| input.has_whole_keys(rows));
     for (method, _) in methods.into_iter().filter(|(_, possible)| in_bulk && *possible) {
@@ -75,10 +69,27 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     changes.iter().try_for_each(|change| one(change, parking).map_err(|failure| change.blame(failure)))
 }
 
+/// Says whether the rows of a snapshot could take PostgreSQL's fastest way.
+fn streamed(all: &[(&Input, Vec<u32>)]) -> Result<bool> {
+    let [(input, rows)] = all else { return Ok(false) };
+    let target = input.target;
+    if !input.can_copy(rows) || !input.has_whole_keys(rows) {
+        return Ok(false);
+    }
+    match &target.notes {
+        Some(notes) if staging::is_worthwhile(input, rows) => staging::stream(input, rows, notes)?,
+        None if target.fresh.get() && target.loading.get() => {
+            input.stream(Stream::plain(target.name(), &target.names(&target.all())), rows)?
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
 /// Each key's last image, and its delete where that came last. A mirror needs only one of the two.
 fn fold<'a>(changes: &[Change<'a>]) -> (Vec<Change<'a>>, Vec<Change<'a>>) {
     let (mut written, mut removed) = (Vec::new(), Vec::new());
-    let (mut settled, mut deleted) = (HashSet::new(), HashSet::new());
+    let (mut settled, mut deleted) = (HashSet::with_capacity(changes.len()), HashSet::new());
     let keeps_deleted = changes[0].input.target.mode == Mode::SoftDelete;
     for &change in changes.iter().rev() {
         let identity = change.identity();
@@ -113,11 +124,7 @@ fn bulk(method: Method, written: &[(&Input, Vec<u32>)], removed: &[(&Input, Vec<
         input.by_keys(&format!("DELETE FROM {} WHERE", input.target.name()), rows)?;
     }
     for (input, rows) in written {
-        match method {
-            Method::Upsert => input.upsert(rows),
-            Method::Compare => staging::upsert_differing(input, rows),
-            Method::Insert | Method::Replace => input.insert(&input.target.all(), rows),
-        }?;
+        if method == Method::Upsert { input.upsert(rows) } else { input.insert(&input.target.all(), rows) }?;
         input.note(rows)?;
     }
     remove(Mode::SoftDelete).map(drop)

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use lsnpipe_plugin::{Delivery, Failure, FailureKind, Kind, Level, Notice, Result, log};
 
 use crate::config::{Config, Mode};
-use crate::database::{Database, Dialect, Stream, again, joined};
+use crate::database::{Database, Dialect, again, joined};
 use crate::parking::Parking;
 use crate::registry::{ITSELF, Registry};
 use crate::scope::{self, Scope};
@@ -37,16 +37,14 @@ impl Session {
         seen.extend(inspected);
         let mut parking = Parking::default();
         parking.refused = registry.unusable.is_none().then(|| registry.facts(ITSELF).refused.clone());
-        if parking.refused.as_ref().is_some_and(|refused| !refused.contains(BATCH_BY_BATCH)) {
-            database.stream.set(Stream::Closed);
-        }
+        database.streams.allowed = parking.refused.as_ref().is_some_and(|refused| !refused.contains(BATCH_BY_BATCH));
         Ok(Session { database, config: config.clone(), registry, tables: Tables::new(seen), parking })
     }
 
     /// Runs a step that may end a stream, and sees that one which failed is not tried again.
     pub fn step(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let done = step(self);
-        if self.database.stream.get() == Stream::Refused {
+        if self.database.streams.one_was_refused() {
             self.database.roll_back()?;
             self.registry.remember(&self.database, [BATCH_BY_BATCH.into()].into())?;
         }
