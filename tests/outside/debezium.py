@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 import time
-from base64 import b64encode
 from contextlib import ExitStack
 from pathlib import Path
 
 from confluent_kafka import Consumer, Producer, TopicPartition
+from envelopes import ABSENT, LEGACY_COLUMNS, MAX_COLUMNS, UNAVAILABLE, differences, in_order
 from peers import PORT, execute, lsnpipe, pipeline, running
 from samples import COLUMNS, ROWS, insert
 
@@ -40,12 +40,7 @@ WORKLOAD = [
 ]
 TOTAL = SNAPSHOT + sum(count for _, count in WORKLOAD)
 
-PLACEHOLDER = b"__debezium_unavailable_value"
-UNAVAILABLE = [PLACEHOLDER.decode(), PLACEHOLDER.hex(), b64encode(PLACEHOLDER).decode()]
-MAX_COLUMNS = [COLUMNS[kind] for kind in ("varchar(max)", "nvarchar(max)", "varbinary(max)", "xml")]
-LEGACY_COLUMNS = [COLUMNS[kind] for kind in ("text", "ntext", "image")]
 A_MILLISECOND = {"ts_ms": 1, "ts_us": 1000, "ts_ns": 1_000_000}
-ABSENT = object()
 
 # Every way in which lsnpipe's events may differ from Debezium's. Each must turn up, so that the list stays true.
 CLOCK = "when the event was made and by which version, and when and at which LSN the snapshot was taken"
@@ -83,32 +78,9 @@ def explain(event, path, theirs, ours):
     return None
 
 
-def parts(value):
-    """An object's members, or a schema's fields, by name."""
-    return {field["field"]: field for field in value} if isinstance(value, list) else value
-
-
-def differences(theirs, ours, path=()):
-    if type(theirs) is type(ours) and isinstance(ours, dict | list):
-        theirs, ours = parts(theirs), parts(ours)
-        if [name for name in theirs if name in ours] != [name for name in ours if name in theirs]:
-            yield (*path, "(order)"), list(theirs), list(ours)
-        for name in theirs | ours:
-            yield from differences(theirs.get(name, ABSENT), ours.get(name, ABSENT), (*path, name))
-    elif repr(theirs) != repr(ours):
-        yield path, theirs, ours
-
-
-def in_order(events):
-    """A snapshot has no order; the stream has. A schema becomes one more member of its envelope."""
-    events = [{**event["payload"], "schema": event["schema"]} if "payload" in event else event for event in events]
-    reads = sorted(events[:SNAPSHOT], key=lambda event: (event["source"]["table"], json.dumps(event["after"])))
-    return reads + events[SNAPSHOT:]
-
-
 def compare(mode, theirs, ours):
     """Yields one of the DIFFERENCES, or a complaint, for each difference."""
-    for their, our in zip(in_order(theirs), in_order(ours), strict=True):
+    for their, our in zip(in_order(theirs, SNAPSHOT), in_order(ours, SNAPSHOT), strict=True):
         for path, *values in differences(their, our):
             where = f"{mode}: {our['op']} on {our['source']['table']}, {'.'.join(path)}"
             yield explain(our, path, *values) or f"{where}: Debezium {values[0]!r:.70}, lsnpipe {values[1]!r:.70}"

@@ -161,6 +161,7 @@ pub struct Alias {
 pub struct Database {
     pub id: i64,
     pub name: String,
+    pub created: Moment,
     /// Changes with anything that a catalog view shows.
     pub version: i64,
     pub tables: BTreeMap<i64, Table>,
@@ -181,10 +182,11 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn new(id: i64, name: &str) -> Self {
+    pub fn new(id: i64, name: &str, created: Moment) -> Self {
         Database {
             id,
             name: name.into(),
+            created,
             version: id,
             tables: BTreeMap::new(),
             names: HashMap::new(),

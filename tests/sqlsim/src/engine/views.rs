@@ -34,6 +34,9 @@ const STABLE: [&str; 10] = [
 
 impl Session {
     pub fn view(&self, name: &[String]) -> Result<Option<Arc<Table>>> {
+        if matches!(name, [_, schema, _] if schema.eq_ignore_ascii_case("information_schema")) {
+            self.qualify(name)?;
+        }
         let name = name[name.len().saturating_sub(2)..].join(".").to_lowercase();
         let state = self.server.state.read();
         let database =
@@ -145,6 +148,7 @@ impl Session {
             .policies
             .iter()
             .filter(|_| database.security.allows(&self.login, "view definition", None));
+        let visible = || database.tables.values().filter(|table| database.security.shows(&self.login, table));
         Ok(Some(match name {
             "sys.dm_server_services" if !is_sa => {
                 return Err(error(
@@ -158,12 +162,13 @@ impl Session {
                     "The SELECT permission was denied on the object 'cdc_jobs', database 'msdb', schema 'dbo'.",
                 ));
             }
-            "sys.dm_cdc_log_scan_sessions" | "sys.dm_cdc_errors" if !sees_state => {
+            "sys.dm_cdc_log_scan_sessions" | "sys.dm_cdc_errors" | "sys.dm_db_partition_stats" if !sees_state => {
                 return Err(error(262, "VIEW DATABASE STATE permission denied."));
             }
             "dbo.sysdatabases" => table("name sysname", databases.map(|d| row![&d.name])),
             "sys.databases" => table(
-                "name sysname, database_id int, is_cdc_enabled bit, replica_id uniqueidentifier, collation_name sysname, is_read_committed_snapshot_on bit",
+                "name sysname, database_id int, is_cdc_enabled bit, replica_id uniqueidentifier, collation_name sysname, is_read_committed_snapshot_on bit, \
+                 create_date datetime",
                 databases.map(|d| {
                     row![
                         &d.name,
@@ -171,7 +176,8 @@ impl Session {
                         d.cdc.mapping.is_some(),
                         settings.availability_group.then_some(Value::Guid([7; 16])),
                         d.collation.name,
-                        d.reads_versions
+                        d.reads_versions,
+                        d.created
                     ]
                 }),
             ),
@@ -205,6 +211,14 @@ impl Session {
                     .tables
                     .values()
                     .map(|t| row![t.id, !t.key.is_empty(), t.rows.len(), t.partition, t.partition, 1i64]),
+            ),
+            "sys.dm_db_partition_stats" => table(
+                "partition_id bigint, object_id int, index_id int, partition_number int, row_count bigint",
+                visible().map(|t| row![t.partition, t.id, !t.key.is_empty(), 1i64, t.rows.len()]),
+            ),
+            "information_schema.tables" => table(
+                "TABLE_CATALOG nvarchar(128), TABLE_SCHEMA nvarchar(128), TABLE_NAME sysname, TABLE_TYPE varchar(10)",
+                visible().map(|t| row![&database.name, &t.schema, &t.name, "BASE TABLE"]),
             ),
             "sys.dm_server_services" => table(
                 "servicename nvarchar(256), status int",
