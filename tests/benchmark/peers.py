@@ -1,19 +1,23 @@
-"""lsnpipe with three plugins, Debezium, and tiberius alone, on the same data."""
+"""lsnpipe with three plugins, Debezium, Flink CDC, and tiberius alone, on the same data."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 
 import workloads
 from rig import FILE_SINK, SQLSIM, heading, lines, medians, row, sqlsim, three_plugins
 
-EVENTS = 1_000_000
+EVENTS = int(os.environ.get("BENCHMARK_EVENTS", "1000000"))
 DEBEZIUM = Path(__file__).parent.parent / "outside/run-debezium"
 NO_LOCKS = "snapshot.isolation.mode=read_committed"
 DEBEZIUM_SETTINGS = [
     ["max.batch.size=2048", "max.queue.size=8192", "max.iteration.transactions=500", NO_LOCKS],
     ["max.batch.size=8192", "max.queue.size=32768", "max.iteration.transactions=0", NO_LOCKS],
 ]
+FLINK_CDC = DEBEZIUM.with_name("run-flink-cdc")
+FLINK_CDC_SNAPSHOT = []
+FLINK_CDC_STREAM = ["after=start"]
 
 
 def digest(events, shout):
@@ -33,25 +37,32 @@ def digest(events, shout):
 def compare(name, data, tables, streams):
     with sqlsim(data) as server:
         start = server.from_first_change(tables[0]) if streams else ""
+        names = ",".join(f"dbo.{table}" for table in tables)
 
         def debezium(settings):
-            selection = "table.include.list=" + ",".join(f"dbo.{table}" for table in tables)
+            selection = f"table.include.list={names}"
             return server.measure(
                 DEBEZIUM, server.port, "shop", "theirs", EVENTS, selection, *settings, *["after=start"] * streams
             )
 
         best = min(DEBEZIUM_SETTINGS, key=debezium)
         query = "; ".join(f"SELECT * FROM {f'cdc.dbo_{table}_CT' if streams else table}" for table in tables)
-        ours, theirs, floor = medians(
+        flink_settings = FLINK_CDC_STREAM if streams else FLINK_CDC_SNAPSHOT
+        ours, theirs, flink, floor = medians(
             partial(server.catch_up, tables, start + three_plugins() + FILE_SINK),
             partial(debezium, best),
+            partial(server.measure, FLINK_CDC, server.port, "shop", "flink", EVENTS, names, *flink_settings),
             partial(server.measure, Path(SQLSIM).with_name("drain"), server.port, "shop", query),
         )
-        assert digest(lines(), shout=False) == digest(lines("theirs"), shout=True), "the outputs differ"
-    for reader, cost in ("lsnpipe", ours), (f"Debezium, {best[0]}", theirs), ("tiberius alone", floor):
+        expected = digest(lines(), shout=False)
+        assert digest(lines("theirs"), shout=True) == expected, "Debezium's output differs"
+        assert digest(lines("flink"), shout=True) == expected, "Flink CDC's output differs"
+    readers = {"lsnpipe": ours, f"Debezium, {best[0]}": theirs, "Flink CDC": flink, "tiberius alone": floor}
+    for reader, cost in readers.items():
         micros, server_micros = (f"{cpu / EVENTS * 1e6:.2f}" for cpu in (cost.cpu, cost.server_cpu))
         row(name, reader, micros, f"{EVENTS / cost.seconds:,.0f}", f"{cost.megabytes:.0f}", server_micros)
-    row(name, "Debezium against lsnpipe", *(f"{b / a:.1f}×" for a, b in zip(ours[:3], theirs[:3])), "")
+    for peer, cost in ("Debezium", theirs), ("Flink CDC", flink):
+        row(name, f"{peer} against lsnpipe", *(f"{b / a:.1f}×" for a, b in zip(ours[:3], cost[:3])), "")
 
 
 def peers():

@@ -1,4 +1,4 @@
-//! T-SQL that public sample scripts use, which sqlsim must take as SQL Server does.
+//! T-SQL that public sample scripts and other readers use, which sqlsim must take as SQL Server does.
 
 use crate::support::*;
 
@@ -36,4 +36,43 @@ fn partition_switch_moves_rows_with_nothing_captured() {
     assert_eq!(partition("item"), staged);
     let counts = ["item", "staged", "cdc.dbo_item_CT"].map(|table| db.scalar(&format!("SELECT COUNT(*) FROM {table}")));
     assert_eq!(counts, ["1", "0", "0"]);
+}
+
+#[test]
+fn database_has_the_time_of_its_creation() {
+    let db = Db::simulated(ITEMS, &[], |_| {});
+    db.sim().advance_clock(std::time::Duration::from_secs(30 * 86_400));
+    db.run("CREATE DATABASE later");
+    let recent = "SELECT name FROM sys.databases WHERE DATEDIFF(day, create_date, GETDATE()) < 2";
+    assert_eq!(db.run(recent), [[Some("later".into())]]);
+}
+
+const READER: &str =
+    "CREATE LOGIN reader WITH PASSWORD = 'Password!'; CREATE USER reader; GRANT SELECT ON item TO reader";
+
+#[test]
+fn information_schema_lists_the_tables_that_the_login_may_see() {
+    let db = Db::simulated(&format!("{ITEMS}; CREATE TABLE hidden (id int); {READER}"), &[], |_| {});
+    let tables = db.sim().client_as("reader").run("USE shop; SELECT * FROM [shop].INFORMATION_SCHEMA.TABLES").unwrap();
+    assert_eq!(tables, [["shop", "dbo", "item", "BASE TABLE"].map(|cell| Some(cell.into()))]);
+    assert_eq!(db.scalar("SELECT COUNT(*) FROM information_schema.tables WHERE table_name = 'hidden'"), "1");
+    let refusal = db.try_run("SELECT * FROM msdb.INFORMATION_SCHEMA.TABLES").unwrap_err().to_string();
+    assert!(refusal.contains("another database"), "{refusal}");
+}
+
+#[test]
+fn partition_stats_count_rows_for_a_login_that_may_view_the_state() {
+    let rows = "CREATE TABLE heap (id int); INSERT heap VALUES (1); INSERT item (id) VALUES (1), (2), (3)";
+    let db = Db::simulated(&format!("{ITEMS}; {rows}; {READER}"), &[], |_| {});
+    let stats = |table| {
+        format!(
+            "USE shop; SELECT CONCAT(index_id, ':', row_count) FROM sys.dm_db_partition_stats
+            WHERE OBJECT_NAME(object_id) = '{table}'"
+        )
+    };
+    assert_eq!(["heap", "item"].map(|table| db.scalar(&stats(table))), ["0:1", "1:3"]);
+    let as_reader = || db.sim().client_as("reader").run(&stats("item"));
+    assert!(as_reader().unwrap_err().to_string().contains("VIEW DATABASE STATE"));
+    db.run("GRANT VIEW DATABASE STATE TO reader; GRANT VIEW DEFINITION TO reader");
+    assert_eq!(as_reader().unwrap(), [[Some("1:3".into())]]);
 }

@@ -55,7 +55,11 @@ impl Sim {
 
     /// A connection as `sa` that skips the network.
     pub fn client(&self) -> Client {
-        Client(Session::new(self.server.clone(), "sa", false))
+        self.client_as("sa")
+    }
+
+    pub fn client_as(&self, login: &str) -> Client {
+        Client(Session::new(self.server.clone(), login, false))
     }
 
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) {

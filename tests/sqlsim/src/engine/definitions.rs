@@ -94,7 +94,10 @@ impl Session {
                 return Err(error(1801, format!("Database '{name}' already exists.")));
             }
             Statement::CreateDatabase(name, collation) => {
-                let database = Database { collation: *collation, ..Database::new(self.server.next_id(), name, self.server.getdate()) };
+                let database = Database {
+                    collation: *collation,
+                    ..Database::new(self.server.next_id(), name, self.server.getdate())
+                };
                 state.databases.insert(name.to_lowercase(), database);
             }
             Statement::ReadVersions(name, on) => {

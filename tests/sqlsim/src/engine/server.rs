@@ -176,7 +176,9 @@ impl Server {
         let mut state = server.state.write();
         state.logins.insert("sa".into(), Some(crate::PASSWORD.into()));
         state.databases.extend(
-            (1..).zip(["master", "tempdb", "model", "msdb"]).map(|(id, name)| (name.into(), Database::new(id, name, server.getdate()))),
+            (1..)
+                .zip(["master", "tempdb", "model", "msdb"])
+                .map(|(id, name)| (name.into(), Database::new(id, name, server.getdate()))),
         );
         drop(state);
         Arc::new(server)
