@@ -16,7 +16,13 @@ DEBEZIUM_SETTINGS = [
     ["max.batch.size=8192", "max.queue.size=32768", "max.iteration.transactions=0", NO_LOCKS],
 ]
 FLINK_CDC = DEBEZIUM.with_name("run-flink-cdc")
-FLINK_CDC_SNAPSHOT = []
+FLINK_CDC_SNAPSHOT = [
+    "parallelism.default=2",
+    "chunk=50000",
+    "debezium.max.batch.size=8192",
+    "debezium.max.queue.size=32768",
+]
+# One task reads the log whatever the parallelism, and larger batches didn't help it.
 FLINK_CDC_STREAM = ["after=start"]
 
 
