@@ -16,14 +16,14 @@ DEBEZIUM_SETTINGS = [
     ["max.batch.size=8192", "max.queue.size=32768", "max.iteration.transactions=0", NO_LOCKS],
 ]
 FLINK_CDC = DEBEZIUM.with_name("run-flink-cdc")
-FLINK_CDC_SNAPSHOT = [
-    "parallelism.default=2",
-    "chunk=50000",
-    "debezium.max.batch.size=8192",
-    "debezium.max.queue.size=32768",
-]
-# One task reads the log whatever the parallelism, and larger batches didn't help it.
-FLINK_CDC_STREAM = ["after=start"]
+TWO_READERS = ["parallelism.default=2", "debezium.max.batch.size=8192", "debezium.max.queue.size=32768"]
+FLINK_CDC_SETTINGS = {
+    "snapshot": [*TWO_READERS, "chunk=50000"],
+    # One task reads the log whatever the parallelism, and larger batches didn't help it.
+    "stream": ["after=start"],
+    # Larger chunks of these took more memory and no less CPU.
+    "wide rows": TWO_READERS,
+}
 
 
 def digest(events, shout):
@@ -53,11 +53,10 @@ def compare(name, data, tables, streams):
 
         best = min(DEBEZIUM_SETTINGS, key=debezium)
         query = "; ".join(f"SELECT * FROM {f'cdc.dbo_{table}_CT' if streams else table}" for table in tables)
-        flink_settings = FLINK_CDC_STREAM if streams else FLINK_CDC_SNAPSHOT
         ours, theirs, flink, floor = medians(
             partial(server.catch_up, tables, start + three_plugins() + FILE_SINK),
             partial(debezium, best),
-            partial(server.measure, FLINK_CDC, server.port, "shop", "flink", EVENTS, names, *flink_settings),
+            partial(server.measure, FLINK_CDC, server.port, "shop", "flink", EVENTS, names, *FLINK_CDC_SETTINGS[name]),
             partial(server.measure, Path(SQLSIM).with_name("drain"), server.port, "shop", query),
         )
         expected = digest(lines(), shout=False)
