@@ -7,7 +7,7 @@ use toml::{Table, Value};
 use super::section::{LONGEST_PREFIX, Section};
 
 /// Their contents are somebody else's keys, so they stay whole.
-const OPAQUE: [&str; 3] = ["config", "deserializer.config", "allow.kafka"];
+const OPAQUE: [&str; 5] = ["config", "deserializer.config", "allow.kafka", "source.brokers", "brokers"];
 
 #[derive(Clone)]
 pub struct Document {

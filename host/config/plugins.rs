@@ -14,7 +14,7 @@ use crate::target::http::Authorities;
 use crate::target::sql::Address;
 use crate::text::shell_word;
 
-const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
+pub const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
 
 /// What paths are relative to, and what they must not lead to.
 struct Places<'a> {
@@ -220,7 +220,7 @@ fn plugin(section: &mut Section, prefix: &str, places: &Places, is_sink: bool) -
 }
 
 /// The brokers alone, or a table of librdkafka's properties.
-fn kafka(value: Value) -> BTreeMap<String, String> {
+pub fn kafka(value: Value) -> BTreeMap<String, String> {
     let (mut properties, mut work) = (BTreeMap::new(), vec![(None::<String>, value)]);
     while let Some((path, value)) = work.pop() {
         match value {

@@ -239,7 +239,7 @@ fn startup(section: &mut Section) -> Result<Startup> {
     })
 }
 
-fn json(section: &mut Section, truncates: bool) -> Result<Json> {
+pub fn json(section: &mut Section, truncates: bool) -> Result<Json> {
     for (key, what) in
         [("debezium.include.schema.changes", "schema change"), ("debezium.provide.transaction.metadata", "transaction")]
     {
@@ -264,7 +264,7 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         ("hex", BinaryMode::Hex),
     ];
     let (usual, schemas) = (Json::default(), section.flag("debezium.converter.schemas.enable")?.unwrap_or(false));
-    Ok(Json {
+    let json = Json {
         prefix: section
             .text("debezium.topic.prefix")?
             .or(section.text("debezium.database.server.name")?)
@@ -277,6 +277,11 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         tombstones: section.flag("debezium.tombstones.on.delete")?.unwrap_or(true),
         placeholder: section.text("debezium.unavailable.value.placeholder")?.unwrap_or(usual.placeholder),
         connect: super::connect::read(section)?,
+        type_headers: section.flag("type-headers")?.unwrap_or(false),
         truncates,
-    })
+    };
+    match json.obstacle_to_type_headers().filter(|_| json.type_headers) {
+        Some(why) => Err(section.error("type-headers", format!("workers could not read the topics back: {why}"))),
+        None => Ok(json),
+    }
 }

@@ -18,6 +18,16 @@ impl Lsn {
         u128::from_be_bytes(bytes)
     }
 
+    /// A worker's positions are Kafka's offsets, which are never negative.
+    pub fn of_offset(offset: i64) -> Lsn {
+        let bytes = i128::from(offset.max(0)).to_be_bytes();
+        Lsn(std::array::from_fn(|at| bytes[at + 6]))
+    }
+
+    pub fn offset(self) -> i64 {
+        self.number().try_into().unwrap_or(i64::MAX)
+    }
+
     fn map(self, change: fn(u128) -> u128) -> Lsn {
         let bytes = change(self.number()).min((1 << 80) - 1).to_be_bytes();
         Lsn(std::array::from_fn(|at| bytes[at + 6]))

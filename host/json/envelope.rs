@@ -93,6 +93,10 @@ impl Format for Json {
 
     fn convert(&self, batch: &Batch, made: i64, style: Style) -> Result<Converted, Unconvertible> {
         if !self.writes_plain_json(style) {
+            if self.type_headers {
+                let why = "type-headers is for JSON, and with a schema registry this sink writes Avro".into();
+                return Err(Unconvertible { row: None, why });
+            }
             return self.connect_messages(batch, made, Some(style));
         }
         let mut messages = self.messages(batch, made);
@@ -103,6 +107,9 @@ impl Format for Json {
                 message.key =
                     keys.list[message.row as usize].key.as_ref().map(|key| start + key.start..start + key.end);
             }
+        }
+        if self.type_headers {
+            self.add_type_headers(batch, &mut messages);
         }
         Ok(Converted { messages, ..Converted::default() })
     }

@@ -1,8 +1,10 @@
-//! The default deserializer: Debezium's envelope.
+//! The default deserializer, which writes Debezium's envelope, and reading that back.
 
 pub mod connect;
 mod datum;
+pub mod decode;
 mod envelope;
+mod headers;
 mod read;
 mod value;
 
@@ -49,6 +51,8 @@ pub struct Json {
     pub truncates: bool,
     /// What stands for a value that the server didn't log.
     pub placeholder: String,
+    /// Whether Kafka messages say what a worker needs to read them back.
+    pub type_headers: bool,
     pub connect: connect::Connect,
 }
 
@@ -64,6 +68,7 @@ impl Default for Json {
             tombstones: true,
             truncates: true,
             placeholder: "__debezium_unavailable_value".into(),
+            type_headers: false,
             connect: connect::Connect::default(),
         }
     }

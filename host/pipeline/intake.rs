@@ -30,6 +30,9 @@ use crate::store::DeadLetter;
 /// How long a start waits to hear whether a target can take its tables. After that the sink finds out by trying.
 const TARGET_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Stands for the plugin in the dead letter of a message that could not be read.
+const SOURCE: &str = "[source]";
+
 /// Where the windows taken so far end.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Boundary {
@@ -135,7 +138,11 @@ impl Intake {
         rejected
             .chunk_by(|a, b| a.plugin == b.plugin)
             .try_for_each(|all| self.require_room_for_dead_letter(&all[0].plugin))?;
+        if !window.unreadable.is_empty() {
+            self.require_room_for_dead_letter(SOURCE)?;
+        }
         self.boundary = Boundary::None;
+        std::mem::take(&mut window.unreadable).into_iter().try_for_each(|message| self.set_message_aside(message))?;
         if rejected.is_empty() {
             self.samples.lock().keep(&window.batches);
         }
@@ -162,7 +169,9 @@ impl Intake {
     /// Once a host that pauses has run, that is left to the one sink.
     async fn announce(&mut self, whole: bool, asks_targets: bool) -> Result<()> {
         let (schemas, exits) = (self.samples.lock().schemas.clone(), self.supervisor.exits());
-        let asks = asks_targets && (exits || self.journal.appender.head() == 0) && !self.pipeline.spec.is_embedded;
+        // A worker announces its tables as it meets them, long after its start.
+        let has_targets = !self.pipeline.spec.is_embedded && self.pipeline.spec.kafka.is_none();
+        let asks = asks_targets && (exits || self.journal.appender.head() == 0) && has_targets;
         let patience = |_: &_, reshaped: bool| (asks && reshaped).then_some(TARGET_PATIENCE);
         let planned = plan(&self.pipeline, &mut self.chain, &schemas, self.journal.past(), patience).await?;
         planned.plan.refusal()?;
@@ -229,9 +238,13 @@ impl Intake {
         if self.boundary == Boundary::None || self.journal.store.dead_letters_of(plugin)? < limit {
             return Ok(());
         }
-        let kind = if self.pipeline.spec.sink(plugin).is_some() { PartKind::Sink } else { PartKind::Plugin };
+        let part = match self.pipeline.spec.sink(plugin) {
+            Some(_) => PartKind::Sink.named(plugin),
+            None if self.pipeline.plugins.contains_key(plugin) => PartKind::Plugin.named(plugin),
+            None => self.pipeline.spec.database(),
+        };
         let detail = format!("{plugin} has reached dead-letters.limit, which is {limit}");
-        bail!(Failed(kind.named(plugin), Problem::new(Cause::TooManyDeadLetters, detail)))
+        bail!(Failed(part, Problem::new(Cause::TooManyDeadLetters, detail)))
     }
 
     fn set_aside(&mut self, Rejected { plugin, sink, event, error }: Rejected, window: &[Batch]) -> Result<()> {
@@ -247,6 +260,14 @@ impl Intake {
         // A row that is read again for one sink is missing from that one alone.
         let only = event.audience.as_deref().filter(|sinks| sinks.len() == 1).map(|sinks| sinks[0].clone());
         self.journal.add_dead_letter(&DeadLetter { plugin, error, time: now_ms(), event, key }, only.as_deref(), None)
+    }
+
+    /// A partition that comes back may be read again, so the letter has the message's own id.
+    fn set_message_aside(&mut self, (event, error): (Batch, String)) -> Result<()> {
+        tracing::warn!("{error}. It is now a dead letter");
+        let id = format!("{SOURCE} {} at {}", event.describe_key(0), event.origins[0].time);
+        let letter = DeadLetter { plugin: SOURCE.into(), error, time: now_ms(), event, key: None };
+        self.journal.add_dead_letter(&letter, None, Some(&id))
     }
 
     pub fn add_sinks_dead_letter(&mut self, letter: &DeadLetter, event_id: &str) -> Result<()> {

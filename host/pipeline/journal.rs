@@ -12,6 +12,7 @@ use super::plan::{Past, Planned};
 use super::positions::Tracker;
 use super::spec::{OnStale, exclude};
 use super::versions::LoadedPipeline;
+use super::worker::SEND_AGAIN;
 use super::{paused_tables, source_state};
 use crate::event::{Batch, Notice};
 use crate::source::{self, Pause, Request, Resync, Window};
@@ -169,7 +170,7 @@ impl Journal {
         }
         let Some(checkpoint) = &window.checkpoint else { return Ok(()) };
         self.store.set_fact("stream", &checkpoint.stream)?;
-        self.ledger.position = checkpoint.stream.cursor.needs().previous().to_string();
+        self.ledger.position = checkpoint.stream.position();
         self.source.stream = Some(checkpoint.stream.clone());
         for (id, state) in &checkpoint.tables {
             self.store.set_table(*id, state.as_ref())?;
@@ -240,7 +241,7 @@ impl Journal {
                         "it was not emptied, since its sink would remove other sources' rows too",
                         Response::Nothing,
                     );
-                } else {
+                } else if pipeline.spec.kafka.is_none() {
                     self.ledger.truncate(&id, sequence, last_letter);
                 }
             }
@@ -324,7 +325,10 @@ impl Journal {
     pub fn respond(&mut self, pipeline: &LoadedPipeline) -> Result<()> {
         for (id, reason) in std::mem::take(&mut self.ledger.news) {
             let is_fed = self.ledger.copies().get(&id).is_some_and(|copy| !copy.has_left());
-            let remedy = is_fed.then(|| format!(". Run: {}", resync_command(&pipeline.spec.source.label, &id)));
+            let remedy = is_fed.then(|| match pipeline.spec.kafka {
+                Some(_) => format!(". {SEND_AGAIN}"),
+                None => format!(". Run: {}", resync_command(&pipeline.spec.source.label, &id)),
+            });
             tracing::warn!("{} in {} is stale: {reason}{}", id.1, id.0, remedy.unwrap_or_default());
         }
         let by_policy = pipeline.spec.on_stale == OnStale::Resync;

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::ledger::{Fingerprint, Proofs};
-use crate::event::{Batch, Entry};
-use crate::store::{Indexed, Positions, Progress, Receipt, Store, Stored};
+use crate::event::{Batch, Entry, Lsn};
+use crate::store::{Indexed, Position, Positions, Progress, Receipt, Store, Stored};
 
 const CACHE_BYTES: usize = 6 << 20;
 /// Windows that are already waiting share a commit, up to this much.
@@ -20,6 +20,10 @@ pub struct Outbox {
     /// The last durable entry that ends between transactions. Sinks go no further.
     ready: watch::Sender<i64>,
     sinks: Mutex<BTreeMap<String, Progress>>,
+    /// Where in the source that leaves those that have been given an entry since the start.
+    reached: Mutex<BTreeMap<String, Position>>,
+    /// `ready`, and where in the source the commit that made it so ended.
+    published: Mutex<(i64, Arc<Positions>)>,
     /// Sinks that have opened their target at least once.
     opened: Mutex<BTreeSet<String>>,
     /// Tells the writer that a sink has moved on.
@@ -83,6 +87,20 @@ impl Outbox {
         let through = sinks.values().map(|progress| progress.delivered).min().unwrap_or(0);
         self.cache.lock().drop_while(|old, _| old.receipt.sequence <= through);
         self.progressed.notify_one();
+    }
+
+    pub fn reach(&self, sink: &str, position: Position) {
+        self.reached.lock().insert(sink.into(), position);
+    }
+
+    /// How far in the source every sink has got. It can be past any entry, since a window may leave none.
+    pub fn delivered(&self) -> Option<Lsn> {
+        let (head, positions) = self.published.lock().clone();
+        let of = |(sink, progress): (String, Progress)| match progress.delivered >= head {
+            true => positions.of(&sink),
+            false => self.reached.lock().get(&sink).copied(),
+        };
+        self.sinks().into_iter().map(|sink| Some(of(sink)?.bookmark.after)).min()?
     }
 
     /// What this sink's receipt for this entry may vouch for.
@@ -238,6 +256,7 @@ impl Appender {
 
     /// Lets the sinks have what is committed.
     pub fn publish(&self) {
+        *self.outbox.published.lock() = (self.last_whole, self.positions.clone());
         self.outbox.ready.send_if_modified(|ready| std::mem::replace(ready, self.last_whole) != self.last_whole);
     }
 }

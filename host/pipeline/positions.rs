@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::ledger::{Ledger, Response};
 use super::spec::exclude;
 use super::versions::LoadedPipeline;
-use crate::event::Batch;
+use crate::event::{Batch, Notice};
 use crate::source::{Bookmark, StreamState};
 use crate::store::{Position, Positions, Store};
 
@@ -59,8 +59,10 @@ impl Tracker {
 
     /// Keeps a window's rows from the sinks that hold them already.
     pub fn skip(&self, pipeline: &LoadedPipeline, outputs: &mut [Batch]) {
+        // A partition's truncate has a place in its stream, as its rows do.
+        let is_held = |batch: &Batch| batch.notice.is_none_or(|it| it == Notice::Truncate && pipeline.spec.kafka.is_some());
         for sink in self.now.ahead.keys() {
-            let rows = outputs.iter_mut().filter(|batch| batch.notice.is_none());
+            let rows = outputs.iter_mut().filter(|batch| is_held(batch));
             rows.for_each(|batch| exclude(batch, sink, &pipeline.spec.sinks));
         }
     }

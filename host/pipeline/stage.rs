@@ -9,7 +9,7 @@ use super::spec::{OnError, StageSpec};
 use super::supervisor::Supervisor;
 use crate::backoff::backoff;
 use crate::event::{Batch, Notice, Traced, repair};
-use crate::plugin::{Fault, FaultKind, Instance, Plugin, Role, SharedState, Verdict};
+use crate::plugin::{Fault, FaultKind, Instance, NO_STATE, Plugin, Role, SharedState, Verdict};
 
 /// Where a failure would end the host. One that pauses tries for ever.
 const TRANSIENT_TRIES: u32 = 10;
@@ -104,7 +104,8 @@ impl Stage {
                 Err(fault) => fault,
             };
             let about_a_row = matches!(fault.kind, FaultKind::Rejected | FaultKind::Trapped | FaultKind::TimedOut)
-                && !batch.is_empty();
+                && !batch.is_empty()
+                && !fault.message.contains(NO_STATE);
             if !about_a_row || self.spec.on_error == OnError::Stop || fault.withheld {
                 return Err(self.explain(&batch, &fault, about_a_row));
             }

@@ -45,5 +45,5 @@ pub use remote::Remote;
 pub use role::Role;
 pub use script::{Language, Script, python, tools};
 pub use spec::Plugin;
-pub use state::SharedState;
+pub use state::{NO_STATE, SharedState};
 pub use terms::{Grants, Limits, Meter};

@@ -10,6 +10,8 @@ use wasmtime::{Result, bail};
 /// What each entry costs beyond its bytes.
 const OVERHEAD: usize = 64;
 
+pub const NO_STATE: &str = "it keeps state, so it needs instances = 1, and can't run in a worker on Kafka";
+
 /// None removes the key.
 pub type StateChanges = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 
@@ -114,7 +116,7 @@ impl Draft {
         let change = cost(&key, value.as_ref()) as isize - cost(&key, self.get(&key).as_ref()) as isize;
         self.growth += change;
         if limit == 0 && value.is_some() {
-            bail!("it keeps state, so it needs instances = 1 and a limits.state above zero");
+            bail!(NO_STATE);
         }
         if change > 0 && self.shared.0.lock().size.saturating_add_signed(self.growth) > limit {
             bail!("its state is over {}. Raise limits.state", bytesize::ByteSize(limit as u64));

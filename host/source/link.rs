@@ -43,6 +43,8 @@ pub struct Window {
     pub announces: bool,
     /// The ids of the requests that this fulfils.
     pub fulfils: Vec<i64>,
+    /// Messages that could not be read, each as one row, and why. They become dead letters.
+    pub unreadable: Vec<(Batch, String)>,
     /// It travels with the checkpoint that moves past its cause, so it is reported exactly once.
     pub drift: Vec<Drift>,
     /// Where it ends a table's snapshot: to be held until it is stored.

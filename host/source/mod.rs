@@ -1,5 +1,6 @@
-//! Where changes come from. A source turns a database into windows, and says what to store with each.
+//! Where changes come from. A source turns a database or a partition into windows, and says what to store with each.
 
+pub mod kafka;
 mod link;
 mod mssql;
 

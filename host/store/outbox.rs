@@ -128,6 +128,14 @@ impl Store {
         self.set_fact("head", &last)
     }
 
+    /// Leaves only what a worker can't get from Kafka and its targets: dead letters, and the plugins' versions.
+    pub fn forget_progress(&self) -> Result<()> {
+        for table in ["outbox", "entry_facts", "sinks", "tables", "copies", "requests"] {
+            self.write(&format!("DELETE FROM {table}"), [])?;
+        }
+        self.write("DELETE FROM facts WHERE name IN ('stream', 'sinks-ahead', 'merges')", []).map(drop)
+    }
+
     /// `by` must be more than the outbox has entries.
     pub fn renumber_outbox(&self, by: i64) -> Result<()> {
         self.write("UPDATE entry_facts SET sequence = sequence + ?", [by])?;

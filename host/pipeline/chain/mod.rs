@@ -22,6 +22,8 @@ pub struct Chain {
     /// One for each branch, by its sink.
     guards: BTreeMap<Option<String>, KeyGuard>,
     spill_folder: Option<PathBuf>,
+    /// Whether the pipeline has tables that are not announced here, so that no name can be called misspelt.
+    pub sees_only_some: bool,
 }
 
 /// A table as it leaves the plugins, and those that it passed through.
@@ -33,7 +35,7 @@ pub struct Announced {
 
 impl Chain {
     pub fn new(stages: Vec<Stage>, spill_folder: Option<PathBuf>) -> Self {
-        Chain { stages, guards: BTreeMap::new(), spill_folder }
+        Chain { stages, spill_folder, ..Chain::default() }
     }
 
     /// The plugins as written, with empty state that is never stored.
@@ -213,10 +215,10 @@ impl Chain {
         paused: &[TableName],
         sinks: &[SinkSpec],
     ) -> Result<Vec<Announced>> {
-        self.stages.iter().try_for_each(|stage| require_sources(&stage.spec, schemas, paused))?;
+        self.stages.iter().filter(|_| !self.sees_only_some).try_for_each(|stage| require_sources(&stage.spec, schemas, paused))?;
         let all = schemas.iter().map(|batch| Announced { batch: batch.clone(), passed: Vec::new() }).collect();
         let mut outputs = self.announce_branch(&None, all, paused).await?;
-        for sink in sinks.iter().filter(|_| paused.is_empty()) {
+        for sink in sinks.iter().filter(|_| paused.is_empty() && !self.sees_only_some) {
             require_named(&sink.plugin.name, &sink.tables, &outputs)?;
         }
         for (sink, inputs) in self.fork(&mut outputs, sinks, |announced| &mut announced.batch) {
@@ -232,7 +234,7 @@ impl Chain {
         paused: &[TableName],
     ) -> Result<Vec<Announced>> {
         for stage in self.stages.iter_mut().filter(|stage| stage.spec.sink == *sink) {
-            if paused.is_empty() {
+            if paused.is_empty() && !self.sees_only_some {
                 require_named(&stage.plugin.name, &stage.spec.routed_to, &tables)?;
             }
             for Announced { batch, mut passed } in std::mem::take(&mut tables) {

@@ -35,7 +35,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn load(store: &Store) -> Result<Self> {
-        let position = super::source_state(store)?.stream.map(|stream| stream.cursor.needs().previous().to_string());
+        let position = super::source_state(store)?.stream.map(|stream| stream.position());
         Ok(Ledger {
             copies: store.copies()?.into_iter().collect(),
             position: position.unwrap_or_default(),

@@ -171,6 +171,11 @@ impl Ledger {
             }
             match reasons {
                 Some(reasons) => reasons.iter().for_each(|reason| self.mark_stale(id, reason, Response::Policy)),
+                // One partition is only a part of the copy, and its past went with its last worker.
+                None if pipeline.spec.kafka.is_some() => {
+                    self.edit(id).trust = Trust::Unverified;
+                    steps.push(Step::of_copy(StepKind::Join, id, "the messages of its topic"))
+                }
                 None if wanted.sources.keys().all(|name| sources.is_unread(name)) => {
                     steps.push(Step::of_copy(StepKind::Join, id, "a snapshot, then changes"))
                 }

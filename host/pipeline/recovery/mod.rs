@@ -5,6 +5,7 @@
 
 mod copies;
 mod holding;
+mod partition;
 mod rebuild;
 mod targets;
 
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use self::holding::{Evidence, Holding, Older};
+pub use self::partition::{take_partition, unshared};
 use self::targets::Reading;
 use super::candidate::Candidate;
 use super::lease::{Lease, Note};
@@ -137,7 +139,7 @@ impl Recovery {
             lease.begin(epoch).await?;
         }
         for (name, reading) in sinks().map(|(sink, reading)| (&sink.plugin.name, reading)) {
-            let receipt = targets::claim(pipeline, name, reading, epoch).await?;
+            let receipt = targets::claim(pipeline, name, reading, epoch, None).await?;
             let delivered = holdings.get(name).and_then(|holding| holding.delivered).unwrap_or(last_whole) + by;
             store.set_sink(name, Some(&Progress { delivered, receipt }))?;
         }

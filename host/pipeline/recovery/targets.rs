@@ -1,14 +1,14 @@
 //! Reads each target's receipt, and then claims it.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::pipeline::candidate::PATIENCE;
 use crate::pipeline::lease::Note;
 use crate::pipeline::receipt_text::{Contents, Extent, ReceiptText, as_given};
 use crate::pipeline::sink::{SinkPlugins, apart, inspect_apart, try_opening};
 use crate::pipeline::versions::LoadedPipeline;
-use crate::plugin::Resume;
-use crate::store::Receipt;
+use crate::plugin::{Fault, FaultKind, Resume};
+use crate::store::{Position, Receipt};
 
 #[derive(Clone, PartialEq)]
 pub struct Reading {
@@ -55,8 +55,8 @@ pub async fn read(pipeline: &LoadedPipeline, note: &Note) -> Result<Vec<Reading>
 
 /// Writes this epoch into the receipt, after which no earlier host can commit there. Returns the new receipt.
 ///
-/// All else in it stays, so a recovery that is cut short can be made again.
-pub async fn claim(pipeline: &LoadedPipeline, sink: &str, reading: &Reading, epoch: u32) -> Result<Option<String>> {
+/// All else in it stays, unless it is given a `position`, so a recovery that is cut short can be made again.
+pub async fn claim(pipeline: &LoadedPipeline, sink: &str, reading: &Reading, epoch: u32, position: Option<Position>) -> Result<Option<String>> {
     if !reading.is_tracked {
         return Ok(None);
     }
@@ -65,6 +65,7 @@ pub async fn claim(pipeline: &LoadedPipeline, sink: &str, reading: &Reading, epo
         contents: Contents { extent: Extent::Nothing, ..Contents::default() },
     });
     claimed.contents.epoch = epoch;
+    claimed.contents.extent = position.map_or(claimed.contents.extent, Extent::Through);
     let (plugin, name) = (pipeline.plugins[sink].plugin.clone(), pipeline.spec.receipt_name(sink));
     let (expected, text) = (reading.clone(), claimed.to_string());
     let work = async move || {
@@ -76,8 +77,9 @@ pub async fn claim(pipeline: &LoadedPipeline, sink: &str, reading: &Reading, epo
         sink.close().await;
         Ok(is_as_read)
     };
-    if !apart(PATIENCE, work).await.map_err(|fault| anyhow!("the sink {sink} could not be claimed: {fault}"))? {
-        bail!("another host is still writing to the sink {sink}. Stop it first");
+    if !apart(PATIENCE, work).await.with_context(|| format!("the sink {sink} could not be claimed"))? {
+        let remedy = if position.is_some() { "" } else { ". Stop it first" };
+        bail!(Fault::new(FaultKind::Transient, format!("another host is still writing to the sink {sink}{remedy}")));
     }
     Ok(Some(claimed.to_string()))
 }

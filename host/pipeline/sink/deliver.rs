@@ -278,6 +278,9 @@ impl Deliverer {
             self.plugins.commit(receipt.as_ref().unwrap_or(&last.receipt.to_string())).await?;
             progress.receipt = receipt;
         }
+        if let Some(position) = passed.as_ref().and_then(|last| last.positions.as_ref()?.of(&self.part.name)) {
+            self.context.outbox.reach(&self.part.name, position);
+        }
         if let Some((lease, last)) = self.context.lease.as_ref().zip(passed).filter(|_| !self.keeps_receipts()) {
             lease.keep_receipt(&self.part.name, &self.receipt_for(&last));
         }

@@ -42,6 +42,10 @@ impl Bookmark {
         self.database == checksum(database)
     }
 
+    pub fn is_on_another_fork(&self, id: &str) -> bool {
+        self.fork.is_some_and(|own| own != checksum(id))
+    }
+
     fn stream(&self, database: &str, replica: &Replica) -> StreamState {
         let parent = replica.fork.as_ref().and_then(|fork| Some(&fork.parent.as_ref()?.0));
         let known = || replica.fork.iter().map(|fork| &fork.id).chain(parent);

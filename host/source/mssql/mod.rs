@@ -52,6 +52,6 @@ pub use selection::{Selection, whole_name_pattern};
 pub use setup::Setup;
 #[cfg(test)]
 pub use snapshot::Replay;
-pub use state::{Checkpoint, Pause, State, StreamState, TableState};
+pub use state::{Checkpoint, Cursor, Pause, State, StreamState, TableState};
 pub use status::{Phase, Status, TableStatus};
 pub use survey::{Survey, survey};

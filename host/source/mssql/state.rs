@@ -1,10 +1,11 @@
 //! What the source needs to carry on after a restart. It doesn't grow with the number of chunks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Audience, Lsn, TableName, Value};
+use crate::event::{Audience, Lsn, Table, TableName, Value};
 
 /// One row of a change table. The fields are in the order that sorts them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,12 +82,21 @@ pub struct StreamState {
     /// Commits past the cursor that some target holds already, in order. A window ends at each.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stops: Vec<Lsn>,
+    /// Whether it is a Kafka partition's. Then each commit stands for the next offset, and the fork for the topic's id.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partition: bool,
 }
 
 impl StreamState {
     pub fn unplaced(database: &str) -> Self {
         let (cursor, departed, stops) = (Cursor::After(Lsn::ZERO), Vec::new(), Vec::new());
-        StreamState { database: database.into(), cursor, anchor: None, recovery_fork: None, departed, stops }
+        StreamState { database: database.into(), cursor, anchor: None, recovery_fork: None, departed, stops, is_partition: false }
+    }
+
+    /// For people to read.
+    pub fn position(&self) -> String {
+        let sent = self.cursor.sent();
+        if self.is_partition { sent.offset().to_string() } else { sent.to_string() }
     }
 }
 
@@ -186,6 +196,9 @@ pub struct TableState {
     /// The first release stored none.
     #[serde(default)]
     pub layout: Option<Layout>,
+    /// As a partition's messages last had it. Kafka has no catalog to ask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Arc<Table>>,
 }
 
 /// Neither part holds row data.

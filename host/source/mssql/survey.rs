@@ -20,6 +20,8 @@ use crate::source::link::{Drift, Request};
 pub struct Survey {
     /// The schema notices that a start would announce.
     pub schemas: Vec<Batch>,
+    /// Some of their rows, where the source can show any without sending them.
+    pub rows: Vec<Batch>,
     /// What would stop it.
     pub problems: Vec<String>,
     /// Those that are paused already, too.

@@ -1,0 +1,17 @@
+//! Kafka: the partitions that a consumer group gives a worker, each read as a source of its own.
+//!
+//! Only `client` knows librdkafka.
+
+#[cfg_attr(not(feature = "kafka"), path = "no_client.rs")]
+mod client;
+mod engine;
+mod log;
+mod options;
+mod survey;
+mod windows;
+
+pub use client::{Client, Member};
+pub use engine::Engine;
+pub use log::{Log, Rebalance, Unreachable};
+pub use options::{Options, Partition};
+pub use survey::{Sampled, survey};
