@@ -8,6 +8,7 @@ mod schema;
 mod section;
 mod server;
 mod source;
+mod worker;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -93,7 +94,7 @@ impl Origin {
         let load = || {
             let mut pipeline = build(self.document(true)?, &self.path)?;
             plugins::add(&mut pipeline, &self.plugins)?;
-            anyhow::Ok(pipeline)
+            worker::restrict(&mut pipeline).map(|()| pipeline)
         };
         load().with_context(|| self.context())
     }
@@ -147,7 +148,11 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         return Err(root.error("standby.timeout", "it must be at least 1s"));
     }
     root.finish()?;
-    let (options, json, remarks) = source::read(&mut source, base, &path.display().to_string())?;
+    let label = path.display().to_string();
+    let (kafka, (options, json, remarks)) = match worker::read(&mut source)? {
+        Some((kafka, json)) => (Some(kafka.clone()), (worker::without_server(&kafka.group, &label)?, json, Vec::new())),
+        None => (None, source::read(&mut source, base, &label)?),
+    };
     let (stages, sinks) = plugins::read(plugins, sinks, base, &state)?;
     connect::require_no_leak(&json.connect, &sinks)?;
     Ok(Pipeline {
@@ -164,6 +169,7 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         on_failure,
         on_stale,
         standby_timeout,
+        kafka,
         json,
         stages,
         sinks,

@@ -38,7 +38,7 @@ const NEEDLESS: [(&str, &str); 13] = [
 
 /// What is missing is reported only after what is misspelt, which is usually the cause.
 pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options, Json, Vec<String>)> {
-    section.choice("connector", &[("sqlserver-cdc", ())])?;
+    section.choice("connector", &super::worker::CONNECTORS[..1])?;
     let mut remarks = Vec::new();
     for (key, why) in NEEDLESS {
         remarks.extend(section.text(key)?.map(|_| format!("{key} is accepted and not needed: {why}")));

@@ -13,7 +13,7 @@ use super::plan::{Past, Planned, ask_targets, plan};
 use super::samples::Samples;
 use super::sink::{SinkPlugins, render};
 use super::source_state;
-use super::spec::{Invalid, OnError, OnFailure, OnStale, Pipeline, SinkSpec, StageSpec};
+use super::spec::{Invalid, OnError, OnFailure, OnStale, Pipeline, SinkSpec, StageSpec, Start};
 use super::stage::{Mode, Stage, Withheld};
 use super::versions::{History, LoadedPipeline};
 use crate::event::{Batch, Entry, Place, suggestion};
@@ -169,6 +169,10 @@ impl Candidate {
                 sink.plugin.name
             );
         }
+        let is_partition = self.pipeline.spec.kafka.as_ref().is_some_and(|kafka| kafka.partition.is_some());
+        if let Some(sink) = sinks.iter().filter(is_new).find(|sink| is_partition && sink.start == Some(Start::Snapshot)) {
+            bail!("a worker goes back for the new sink {} only when it is restarted", sink.plugin.name);
+        }
         for (name, progress) in
             known.iter().filter(|(name, _)| self.pipeline.spec.sink(name).is_none() && !discard.contains(name))
         {
@@ -185,6 +189,7 @@ impl Candidate {
 
     /// Runs the `init` of each sink and deserializer that is new or changed.
     pub async fn start_sinks(&self) -> Result<()> {
+        super::worker::require_no_state(&self.pipeline)?;
         let plugin = |name: &String| unmetered(&self.pipeline.plugins[name].plugin);
         for sink in self.pipeline.spec.sinks.iter().filter(|sink| self.changes_sink(sink)) {
             let deserializer = sink.deserializer.as_ref().map(|spec| plugin(&spec.name));
@@ -205,7 +210,7 @@ impl Candidate {
             if matches!(mode, Mode::Trial) {
                 plugin = unmetered(&plugin);
                 // The samples got past the old version, so a new one that sets any aside is worth refusing.
-                spec.on_error = if self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
+                spec.on_error = if self.old.is_some() && self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
             }
             Ok(Stage::new(spec, plugin, self.restored_state(name).unwrap_or(&states[name]).clone(), mode.clone()))
         };
@@ -227,6 +232,7 @@ impl Candidate {
         if let Some(survey) = survey {
             self.foresee(&survey, &mut ledger, &mut source, &mut steps, &mut problems);
             samples.announce(survey.schemas);
+            samples.keep(&survey.rows);
         }
         let chain = Chain::new(self.stages(store, states, &Mode::Trial)?, None);
         let past = Past { store, ledger: ledger.clone(), source: &source, head: store.fact("head")?.unwrap_or(0) };

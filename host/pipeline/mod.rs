@@ -37,6 +37,7 @@ mod standby;
 mod supervisor;
 mod verify;
 mod versions;
+mod worker;
 mod writer;
 
 use std::collections::BTreeMap;

@@ -62,8 +62,10 @@ pub async fn plan(
     let announced = |name| schemas.iter().any(|schema| schema.source.name == name);
     let paused = source.tables.values().filter(|table| table.paused().is_some()).map(|table| table.name.clone());
     let paused: Vec<_> = paused.filter(|name| !announced(name.clone())).collect();
+    chain.sees_only_some = pipeline.spec.kafka.is_some();
     let outputs = chain.announce(schemas, &paused, &pipeline.spec.sinks).await?;
     let layout = Layout::new(pipeline, &outputs, &store.salt()?);
+    let problems = super::worker::unfit_tables(pipeline, &layout, &ledger);
     let steps = ledger.reshape(
         pipeline,
         &layout,
@@ -80,7 +82,7 @@ pub async fn plan(
         pipeline.spec.sinks.iter().filter_map(|sink| Some((sink, patience(sink, reshaped(sink))?))).collect();
     let schemas = outputs.into_iter().map(|output| output.batch).collect();
     let mut planned =
-        Planned { plan: Plan { steps, problems: Vec::new() }, ledger, layout, schemas, unanswered: BTreeMap::new() };
+        Planned { plan: Plan { steps, problems }, ledger, layout, schemas, unanswered: BTreeMap::new() };
     ask_targets(pipeline, store, &asked, &mut planned).await?;
     Ok(planned)
 }

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use super::problem::{Cause, Problem};
 use super::spec::Pipeline;
 use super::supervisor::Supervisor;
-use crate::source::{Engine, Link, Phase, Request, Source, State, Status, Window};
+use crate::source::{Engine, Link, Phase, Request, Source, State, Status, Window, kafka};
 
 /// How soon a source that has connected again is seen to be running.
 const RECOVERY_CHECK: Duration = Duration::from_millis(50);
@@ -56,8 +56,18 @@ impl ReaderSetup {
             status.phase = Phase::Starting;
             !status.fence.is_empty()
         };
-        let source = Engine::new(pipeline.source.clone(), state, link, has_connected || !self.supervisor.exits());
-        Reader { windows: received, requests, task: tokio::spawn(self.clone().supervise(source, pipeline, windows)) }
+        let task = match pipeline.kafka.clone() {
+            Some(options) => self.spawn(kafka::Engine::new(options, state, link), pipeline, windows),
+            None => {
+                let retries = has_connected || !self.supervisor.exits();
+                self.spawn(Engine::new(pipeline.source.clone(), state, link, retries), pipeline, windows)
+            }
+        };
+        Reader { windows: received, requests, task }
+    }
+
+    fn spawn(&self, source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> JoinHandle<Read> {
+        tokio::spawn(self.clone().supervise(source, pipeline, windows))
     }
 
     async fn supervise(self, mut source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> Read {

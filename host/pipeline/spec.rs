@@ -42,6 +42,8 @@ pub struct Pipeline {
     pub source: source::Options,
     /// A hash of `[source]` with its variables filled in.
     pub source_digest: u64,
+    /// Where it is a worker. Of `source`, only the label and the database's name then mean anything.
+    pub kafka: Option<source::kafka::Options>,
     pub json: Json,
     /// The pipeline's, then each sink's own.
     pub stages: Vec<StageSpec>,
@@ -242,6 +244,7 @@ impl Pipeline {
                         .for_each(|fresh| sink.plugin.grants = fresh.plugin.grants.clone());
                 }
                 (pipeline.source.server, pipeline.source_digest) = (fresh.source.server, fresh.source_digest);
+                pipeline.kafka = fresh.kafka;
             }
         }
         pipeline

@@ -60,10 +60,8 @@ fn unfit(schema: &Batch, old_key: Option<&[String]>) -> Option<String> {
     // Rows that have one key then have one message key too.
     let holds_own = own.iter().all(|name| key.contains(name) && !schema.rewritten.contains(name));
     match old_key {
-        // A plugin only ever adds the rows that it makes up.
-        _ if schema.is_feed && schema.table.name != schema.source.name => None,
         _ if key.is_empty() || own.is_empty() => Some(format!("it has no key. Give it one {ELSEWHERE}")),
-        _ if schema.key_declared && !holds_own => Some(format!(
+        _ if (schema.key_declared || schema.is_feed && key != own) && !holds_own => Some(format!(
             "a plugin gives it a new key, which lacks its own ({}). Do that {ELSEWHERE}",
             own.join(", ")
         )),

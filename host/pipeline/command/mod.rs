@@ -78,8 +78,23 @@ impl Command {
         store.commit().map(|()| message + rest)
     }
 
+    /// A worker can't ask the database for a row, and its plugins have no state.
+    pub fn require_no_worker(&self) -> Result<()> {
+        let (name, instead) = match self {
+            Command::Drop(_) => return Ok(()),
+            Command::ReplaceState { .. } => anyhow::bail!("a worker's plugins keep no state"),
+            Command::Replay(_) => ("dead-letters replay", ", and then drop the dead letters"),
+            Command::Resnapshot { .. } => ("resnapshot", ""),
+            Command::Resync(_) | Command::Repair(_) | Command::Verified(_) => ("resync", ""),
+        };
+        anyhow::bail!("a worker on Kafka can't do `{name}`. Have the topic's writer send the table again{instead}")
+    }
+
     /// It checks all before it writes any.
     pub fn carry_out(&self, store: &Store, ledger: &mut Ledger) -> Result<Done> {
+        if source_state(store)?.stream.is_some_and(|stream| stream.is_partition) {
+            self.require_no_worker()?;
+        }
         match self {
             Command::Resync(resync) => resync.carry_out(store, ledger),
             Command::Resnapshot { tables, truncate } => resync::resnapshot(store, tables, *truncate),

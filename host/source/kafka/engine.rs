@@ -48,10 +48,14 @@ impl Source for Engine {
     async fn read(&mut self) -> Result<()> {
         let mut reading = self.0.take().context("a Kafka source is read only by `lsnpipe run`")?;
         let (done, outcome) = tokio::sync::oneshot::channel();
+        let span = tracing::Span::current();
         std::thread::Builder::new().name("partition".into()).spawn(move || {
-            let outcome = reading.run();
+            let outcome = span.in_scope(|| reading.run());
             reading.has_failed = outcome.is_err();
-            reading.link.status.lock().phase = if outcome.is_ok() { Phase::Stopped } else { Phase::Reconnecting };
+            // The status is its successor's once nobody takes its windows.
+            if reading.has_failed && !reading.link.windows.is_closed() {
+                reading.link.status.lock().phase = Phase::Reconnecting;
+            }
             let _ = done.send((reading, outcome));
         })?;
         let (reading, outcome) = outcome.await.context("a thread panicked. Nothing is lost; please report this")?;

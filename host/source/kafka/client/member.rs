@@ -61,7 +61,7 @@ impl Member {
     pub fn new(options: &Options, rebalances: UnboundedSender<Rebalance>) -> Result<Self> {
         let mut config = config(options);
         let consumer = config.set("auto.offset.reset", "latest").create_with_context(Listener(rebalances));
-        Ok(Member { consumer: consumer.map_err(failure)?.into(), is_leaving: Arc::default() })
+        Ok(Member { consumer: Arc::new(consumer.map_err(failure)?), is_leaving: Arc::default() })
     }
 
     /// Keeps it in the group until `leave`, or until the brokers refuse it. `trouble` hears of each look at them.

@@ -99,6 +99,7 @@ impl Emitter {
             checkpoint: Some(Checkpoint { stream: self.stream.clone(), tables }),
             whole: self.stream.cursor.between_transactions(),
             announces: false,
+            unreadable: Vec::new(),
             fulfils: std::mem::take(&mut self.fulfilled),
             drift: std::mem::take(&mut self.drift),
             snapshot_end: self.unsent_end.take(),
