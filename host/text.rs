@@ -36,3 +36,18 @@ pub fn shell_word(text: &str) -> String {
 pub fn word(value: &impl serde::Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or("").into()
 }
+
+const UNIT_FLAG: &str = " --database";
+
+/// How commands name one unit of the pipeline that has this label.
+pub fn label_of_unit(label: &str, unit: &str) -> String {
+    match unit.starts_with('-') {
+        true => format!("{label}{UNIT_FLAG}='{}'", unit.replace('\'', r"'\''")),
+        false => format!("{label}{UNIT_FLAG} {}", shell_word(unit)),
+    }
+}
+
+/// For the commands that take only a whole pipeline.
+pub fn label_of_whole(label: &str) -> &str {
+    label.split_once(UNIT_FLAG).map_or(label, |(whole, _)| whole)
+}

@@ -15,6 +15,8 @@ pub struct Client {
     agent: Agent,
     address: String,
     authorization: String,
+    /// Names the one unit that requests are for.
+    query: String,
 }
 
 impl Client {
@@ -31,15 +33,21 @@ impl Client {
             .timeout_connect(Some(Duration::from_secs(10)));
         Ok(Some(Client {
             agent: config.build().into(),
+            query: String::new(),
             address: read(ADDRESS_FILE)?,
             authorization: format!("Bearer {}", read(TOKEN_FILE)?),
         }))
     }
 
+    pub fn of_unit(self, unit: Option<&str>) -> Self {
+        let encoded = |unit: &str| url::form_urlencoded::byte_serialize(unit.as_bytes()).collect::<String>();
+        Client { query: unit.map(|unit| format!("?database={}", encoded(unit))).unwrap_or_default(), ..self }
+    }
+
     pub fn report(&self) -> Result<Report> {
         self.answer(
             self.agent
-                .get(format!("http://{}/status", self.address))
+                .get(format!("http://{}/status{}", self.address, self.query))
                 .header("authorization", &self.authorization)
                 .call(),
         )
@@ -48,7 +56,7 @@ impl Client {
     pub fn control<T: DeserializeOwned>(&self, control: &Control) -> Result<T> {
         self.answer(
             self.agent
-                .post(format!("http://{}/control", self.address))
+                .post(format!("http://{}/control{}", self.address, self.query))
                 .header("authorization", &self.authorization)
                 .send_json(control),
         )
@@ -65,7 +73,7 @@ impl Client {
         let mut response = response
             .with_context(|| format!("the host did not answer at {}. It may be starting or stopping", self.address))?;
         match response.status() {
-            StatusCode::OK => Ok(response.body_mut().read_json()?),
+            StatusCode::OK => Ok(response.body_mut().with_config().limit(u64::MAX).read_json()?),
             StatusCode::BAD_REQUEST => bail!(Invalid(response.body_mut().read_to_string()?)),
             _ => bail!("{}", response.body_mut().read_to_string()?.trim()),
         }

@@ -1,23 +1,26 @@
 //! The report in Prometheus's text format.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use prometheus::proto::MetricFamily;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use crate::pipeline::{CopyState, Health, Report, State};
+use crate::pipeline::{CopyState, Health, Part, Report, State};
 use crate::source::TableStatus;
 use crate::text::word;
 
-struct Metrics(Registry);
+/// With the label that names its unit, where it has one.
+struct Metrics(Registry, Option<String>);
 
 type OfTable = fn(&TableStatus) -> f64;
 type Sample<'a> = (Vec<&'a str>, f64);
 
 impl Metrics {
-    fn new(pipeline: &str) -> Result<Self> {
-        let labels = HashMap::from([("pipeline".into(), pipeline.into())]);
-        Ok(Metrics(Registry::new_custom(Some("lsnpipe".into()), Some(labels))?))
+    fn new(pipeline: &str, unit: Option<&Part>) -> Result<Self> {
+        let mut labels = HashMap::from([("pipeline".into(), pipeline.into())]);
+        labels.extend(unit.map(|unit| (word(&unit.kind), unit.name.clone())));
+        Ok(Metrics(Registry::new_custom(Some("lsnpipe".into()), Some(labels))?, unit.map(|unit| word(&unit.kind))))
     }
 
     /// A name that ends in `_total` is a counter.
@@ -28,14 +31,17 @@ impl Metrics {
         labels: &[&str],
         samples: impl IntoIterator<Item = Sample<'a>>,
     ) -> Result<()> {
-        let options = Opts::new(name, help);
+        // A table's first label is its database, which a database's unit has given already.
+        let given = usize::from(labels.first().is_some_and(|first| self.1.as_deref() == Some(first)));
+        let samples = samples.into_iter().map(|(mut values, value)| (values.split_off(given), value));
+        let (options, labels) = (Opts::new(name, help), &labels[given..]);
         if name.ends_with("_total") {
             let family = CounterVec::new(options, labels)?;
-            samples.into_iter().for_each(|(values, count)| family.with_label_values(&values).inc_by(count));
+            samples.for_each(|(values, count)| family.with_label_values(&values).inc_by(count));
             return Ok(self.0.register(Box::new(family))?);
         }
         let family = GaugeVec::new(options, labels)?;
-        samples.into_iter().for_each(|(values, level)| family.with_label_values(&values).set(level));
+        samples.for_each(|(values, level)| family.with_label_values(&values).set(level));
         Ok(self.0.register(Box::new(family))?)
     }
 
@@ -98,14 +104,30 @@ fn add_states(metrics: &Metrics, report: &Report) -> Result<()> {
 }
 
 pub fn encode_standby(pipeline: &str, is_ready: bool) -> Result<String> {
-    let metrics = Metrics::new(pipeline)?;
+    let metrics = Metrics::new(pipeline, None)?;
     metrics.one("standby", "1 while this host waits for the lease", Some(1.0))?;
     metrics.one("healthy", "Whether /health passes", Some(is_ready.into()))?;
     Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
 }
 
+/// Of many units, each series is one unit's, so that summing counts nothing twice.
 pub fn encode(report: &Report) -> Result<String> {
-    let metrics = Metrics::new(&report.name)?;
+    let Some(units) = &report.units else { return Ok(TextEncoder::new().encode_to_string(&gather(report)?)?) };
+    let whole = Metrics::new(&report.name, None)?;
+    whole.one("units", "How many databases the host has", Some(units.len() as f64))?;
+    let mut families = BTreeMap::<String, MetricFamily>::new();
+    for mut family in units.iter().map(gather).collect::<Result<Vec<_>>>()?.concat().into_iter().chain(whole.0.gather())
+    {
+        match families.get_mut(family.name()) {
+            Some(all) => all.mut_metric().extend(family.take_metric()),
+            None => _ = families.insert(family.name().into(), family),
+        }
+    }
+    Ok(TextEncoder::new().encode_to_string(&Vec::from_iter(families.into_values()))?)
+}
+
+fn gather(report: &Report) -> Result<Vec<MetricFamily>> {
+    let metrics = Metrics::new(&report.name, report.unit.as_ref())?;
     let (source, plugins, sinks) = (&report.source, &report.plugins, &report.sinks);
     for (name, help, value) in TABLES {
         let samples = source
@@ -173,5 +195,5 @@ pub fn encode(report: &Report) -> Result<String> {
         ages,
     )?;
     add_states(&metrics, report)?;
-    Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
+    Ok(metrics.0.gather())
 }

@@ -23,6 +23,8 @@ use crate::plugin::Code;
 const ADDRESS_FILE: &str = "admin-address";
 const TOKEN_FILE: &str = "admin-token";
 
+pub const FOR_ALL: &str = "this is for every database at once. Leave out --database";
+
 /// The body of `POST /control`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -24,7 +24,7 @@ pub fn take(report: &Report) -> Vec<Reading> {
     for table in source.tables.values() {
         *read.entry(table.name.database.to_lowercase()).or_default() += table.rows_snapshotted + table.changes;
     }
-    let parts = report.parts.iter().map(|report| &report.part);
+    let parts = report.parts.iter().filter(|report| report.unit.is_none()).map(|report| &report.part);
     let databases = parts.filter(|part| part.kind == PartKind::Database).map(|part| {
         let lag = source.measured.map(|_| source.read_lag_ms + source.capture_lag_ms.unwrap_or(0));
         (PartKind::Database, &part.name, read.get(&part.name.to_lowercase()).copied().unwrap_or(0), lag)
@@ -35,7 +35,8 @@ pub fn take(report: &Report) -> Vec<Reading> {
         (PartKind::Sink, &sink.name, sink.status.events, lag)
     });
     let reading = |(kind, name, events, lag_ms)| Reading { kind, name: String::clone(name), events, lag_ms };
-    databases.chain(plugins).chain(sinks).map(reading).collect()
+    let of_units = report.units.iter().flatten().flat_map(take).filter(|reading| reading.kind == PartKind::Database);
+    of_units.chain(databases.chain(plugins).chain(sinks).map(reading)).collect()
 }
 
 /// Oldest first. Every series ends at the last of `times`, and that of a newer part is shorter.

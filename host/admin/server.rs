@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use axum::extract::{Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -17,12 +18,12 @@ use tokio::net::TcpListener;
 
 use super::access::Access;
 use super::readings::{self, Hour};
-use super::{ADDRESS_FILE, Control, TOKEN_FILE, assets, listen, metrics, overview};
+use super::{ADDRESS_FILE, Control, FOR_ALL, TOKEN_FILE, assets, listen, metrics, overview};
 use crate::config::Origin;
-use crate::pipeline::{self, Host, Instruction, Invalid, Report};
+use crate::pipeline::{self, Instruction, Invalid, Report, Running};
 
 struct Admin {
-    host: Arc<Host>,
+    host: Running,
     origin: Origin,
     access: Access,
     hour: Mutex<Hour>,
@@ -45,12 +46,32 @@ impl IntoResponse for Refusal {
 
 type Shared = State<Arc<Admin>>;
 
+/// The one unit that `?database=` names.
+struct Unit(Option<String>);
+
+impl<S: Sync> FromRequestParts<S> for Unit {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
+        let mut pairs = url::form_urlencoded::parse(request.uri.query().unwrap_or("").as_bytes());
+        Ok(Unit(pairs.find(|(key, _)| key == "database").map(|(_, name)| name.into())))
+    }
+}
+
+impl Admin {
+    /// Reading hundreds of state files must not hold up the sources.
+    async fn report(&self, unit: Option<String>) -> Result<Report> {
+        let host = self.host.clone();
+        tokio::task::spawn_blocking(move || host.report(unit.as_deref())).await?
+    }
+}
+
 pub(super) async fn bind(wanted: SocketAddr, key: &str) -> Result<TcpListener> {
     TcpListener::bind(wanted).await.with_context(|| format!("can't listen on {wanted}. Give another in `{key}`"))
 }
 
 /// Listens, and notes where and with what token in the state folder.
-pub async fn serve(host: Arc<Host>, origin: Origin) -> Result<()> {
+pub async fn serve(host: Running, origin: Origin) -> Result<()> {
     let pipeline = host.pipeline();
     let listener = bind(pipeline.spec.admin_listen, "admin.listen").await?;
     tracing::info!("metrics and health at http://{}", listener.local_addr()?);
@@ -72,9 +93,9 @@ pub async fn serve(host: Arc<Host>, origin: Origin) -> Result<()> {
         .route("/status", get(status))
         .route("/control", post(control))
         .route("/page/ticket", post(async |State(admin): Shared| answer(admin.access.issue_ticket())))
-        .route("/page/overview", get(async |State(admin): Shared| answer(overview::overview(&admin.host))))
+        .route("/page/overview", get(page_overview))
         .route("/page/hour", get(async |State(admin): Shared| Json(&*admin.hour.lock()).into_response()))
-        .route("/page/letters", get(async |State(admin): Shared| answer(overview::newest_letters(&admin.host))))
+        .route("/page/letters", get(letters))
         .route("/page/letters/{id}", get(letter))
         .fallback(StatusCode::NOT_FOUND)
         .layer(middleware::from_fn_with_state(admin.clone(), authorize))
@@ -96,7 +117,7 @@ pub async fn serve(host: Arc<Host>, origin: Origin) -> Result<()> {
 async fn keep_readings(admin: Arc<Admin>) {
     loop {
         // `/status` and `/health` report the same failure.
-        if let Ok(report) = admin.host.report() {
+        if let Ok(report) = admin.report(None).await {
             admin.hour.lock().add(jiff::Timestamp::now().as_millisecond(), readings::take(&report));
         }
         tokio::time::sleep(readings::EVERY).await;
@@ -127,8 +148,16 @@ async fn redeem(State(admin): Shared, headers: HeaderMap) -> Response {
     }
 }
 
-async fn letter(State(admin): Shared, Path(id): Path<i64>) -> Result<Json<Value>, Refusal> {
-    answer(overview::letter(&admin.host, id))
+async fn page_overview(State(admin): Shared, Unit(unit): Unit) -> Result<Json<overview::Overview>, Refusal> {
+    answer(overview::overview(&admin.host.pipeline().spec, admin.report(unit).await?))
+}
+
+async fn letters(State(admin): Shared, Unit(unit): Unit) -> Result<Json<Vec<Value>>, Refusal> {
+    answer(overview::newest_letters(&admin.host.host(unit.as_deref())?.pipeline().spec))
+}
+
+async fn letter(State(admin): Shared, Unit(unit): Unit, Path(id): Path<i64>) -> Result<Json<Value>, Refusal> {
+    answer(overview::letter(&admin.host.host(unit.as_deref())?.pipeline().spec, id))
 }
 
 async fn authorize(State(admin): Shared, request: Request, next: Next) -> Response {
@@ -142,29 +171,32 @@ async fn authorize(State(admin): Shared, request: Request, next: Next) -> Respon
         .into_response()
 }
 
-async fn status(State(admin): Shared) -> Result<Json<Report>, Refusal> {
-    Ok(Json(admin.host.report()?))
+async fn status(State(admin): Shared, Unit(unit): Unit) -> Result<Json<Report>, Refusal> {
+    answer(admin.report(unit).await)
 }
 
 async fn exposition(State(admin): Shared) -> Result<Response, Refusal> {
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::encode(&admin.host.report()?)?)
-        .into_response())
+    let text = metrics::encode(&admin.report(None).await?)?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 
-async fn health(State(admin): Shared) -> Result<Response, Refusal> {
-    let Report { health, problem, parts, .. } = admin.host.report()?;
+async fn health(State(admin): Shared, Unit(unit): Unit) -> Result<Response, Refusal> {
+    let Report { health, problem, parts, .. } = admin.report(unit).await?;
     let code = if health.is_good() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let failing = parts.into_iter().filter(|report| report.state != pipeline::State::Running).map(|report| {
         let (part, state, cause) = (report.part, report.state, report.summary);
-        json!({"kind": part.kind, "name": part.name, "state": state, "cause": cause, "remedy": report.remedy, "since": report.since})
+        let mut part = json!({"kind": part.kind, "name": part.name, "state": state, "cause": cause, "remedy": report.remedy, "since": report.since});
+        report.unit.into_iter().for_each(|unit| part["unit"] = unit.into());
+        part
     });
     Ok((code, Json(json!({"status": health, "problem": problem, "parts": Value::from_iter(failing)}))).into_response())
 }
 
-async fn control(State(admin): Shared, Json(control): Json<Control>) -> Result<Json<Value>, Refusal> {
+async fn control(State(admin): Shared, Unit(unit): Unit, Json(control): Json<Control>) -> Result<Json<Value>, Refusal> {
     let instruction = match control {
-        Control::Command(command) => return Ok(Json(admin.host.command(command).await?.into())),
-        Control::Resume { name } => return Ok(Json(admin.host.resume(name).await?.into())),
+        Control::Command(command) => return Ok(Json(admin.host.command(unit.as_deref(), command).await?.into())),
+        Control::Resume { name } => return Ok(Json(admin.host.resume(unit.as_deref(), name).await?.into())),
+        _ if unit.is_some() => return Err(anyhow::anyhow!(Invalid(FOR_ALL.into())).into()),
         Control::Reload { discard } => Instruction::Reload { pipeline: admin.origin.load()?.into(), discard },
         Control::Swap { name, code, config, auto_rollback } => Instruction::Swap { name, code, config, auto_rollback },
         Control::Rollback { name, with_state } => Instruction::Rollback { name, with_state, ends: None },

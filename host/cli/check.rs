@@ -3,14 +3,36 @@
 use anyhow::Result;
 use console::style;
 
-use super::args::Output;
+use super::args::{Output, PipelineArgs};
 use super::plan::require_no_problems;
+use super::units::compiled;
 use crate::pipeline::{Pipeline, StageSpec, StepKind, Tables, preview, source_state};
 use crate::plugin::{Instance, Role, SharedState};
 use crate::source::{self, Finding, Level};
 use crate::store::Store;
 
-pub async fn check(mut pipeline: Pipeline, output: Output) -> Result<()> {
+/// What is well in every database is said once.
+async fn of_many(args: &PipelineArgs, whole: &Pipeline) -> Result<Vec<Finding>> {
+    let (_compiled, units) = (compiled(whole), args.each_of(whole).await?);
+    let (count, mut found) = (units.len(), Vec::<(Finding, Vec<String>)>::new());
+    for pipeline in units {
+        let name = pipeline.source.server.database.clone();
+        let failed = |error: anyhow::Error| vec![Finding { level: Level::Error, message: format!("{error:#}") }];
+        for finding in of_one(pipeline).await.unwrap_or_else(failed) {
+            match found.iter_mut().find(|(same, _)| (same.level, &same.message) == (finding.level, &finding.message)) {
+                Some((_, names)) => names.push(name.clone()),
+                None => found.push((finding, vec![name.clone()])),
+            }
+        }
+    }
+    let named = |(finding, names): (Finding, Vec<String>)| {
+        let whose = if names.len() == count && count > 1 { format!("all {count} databases") } else { names.join(", ") };
+        Finding { message: format!("{whose}: {}", finding.message), ..finding }
+    };
+    Ok(found.into_iter().map(named).collect())
+}
+
+async fn of_one(mut pipeline: Pipeline) -> Result<Vec<Finding>> {
     let store = Store::read_or_empty(&pipeline.state)?;
     let (mut findings, survey) = source::check(&pipeline.source, &source_state(&store)?, &store.requests()?).await;
     // A table that is missing above would be reported again by each plugin that names it.
@@ -45,6 +67,17 @@ pub async fn check(mut pipeline: Pipeline, output: Output) -> Result<()> {
         }
         plan.problems.into_iter().for_each(|problem| note(Level::Error, problem));
     }
+    Ok(findings)
+}
+
+pub async fn check(args: &PipelineArgs, output: Output) -> Result<()> {
+    let whole = args.origin().load()?;
+    let findings = if whole.has_units() {
+        of_many(args, &whole).await?
+    } else {
+        whole.require_database(args.database.as_deref())?;
+        of_one(whole).await?
+    };
     output.show(&findings, |findings| {
         let label = |level| match level {
             Level::Ok => style("ok     ").green(),

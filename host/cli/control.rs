@@ -6,12 +6,14 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
 use super::args::{Output, PipelineArgs};
+use super::units::Stored;
 use super::{block_on, plan, say, table};
 use crate::admin::{Client, Control, letters};
 use crate::pipeline::{Command, Instruction, Swapped, change_stopped};
-use crate::store::{Lock, Store};
+use crate::store::{Folder, Lock, Store};
 
 pub fn change(pipeline: &PipelineArgs, control: Control, output: Output) -> Result<()> {
+    pipeline.require_whole()?;
     let (name, folder) = pipeline.locate()?;
     let swapped: Swapped = match (Client::connect(&folder)?, control) {
         (Some(client), control) => client.control(&control)?,
@@ -26,8 +28,10 @@ pub fn change(pipeline: &PipelineArgs, control: Control, output: Output) -> Resu
         }
         (None, _) => return Err(not_running(&name, pipeline)),
     };
+    let is_many = matches!(pipeline.stored()?, Stored::Many(_));
     output.show(&swapped, |swapped| {
-        let changes = swapped.changes.iter().map(|change| format!("{change} after commit {}\n", swapped.after));
+        let after = if is_many { String::new() } else { format!(" after commit {}", swapped.after) };
+        let changes = swapped.changes.iter().map(|change| format!("{change}{after}\n"));
         let nothing = swapped.changes.is_empty().then(|| "no plugin's code or configuration changed\n".into());
         changes.chain(nothing).chain([plan::plain(&swapped.plan)]).chain(swapped.note.clone()).collect()
     })
@@ -51,8 +55,8 @@ fn swap_stopped(pipeline: &PipelineArgs, instruction: Instruction) -> Result<Swa
 }
 
 pub fn resume(pipeline: &PipelineArgs, part: Option<String>) -> Result<()> {
-    let (name, folder) = pipeline.locate()?;
-    let client = Client::connect(&folder)?.ok_or_else(|| not_running(&name, pipeline))?;
+    let (name, _) = pipeline.locate()?;
+    let client = pipeline.client()?.ok_or_else(|| not_running(&name, pipeline))?;
     say(client.control::<String>(&Control::Resume { name: part })?)
 }
 
@@ -81,18 +85,41 @@ pub fn command(pipeline: &PipelineArgs, command: Command) -> Result<()> {
 
 /// Returns what to tell the operator.
 pub fn submit(pipeline: &PipelineArgs, command: Command) -> Result<String> {
-    match Client::connect(&pipeline.locate()?.1)? {
-        Some(client) => client.control(&Control::Command(command)),
-        None => command.carry_out_stopped(&open_stopped(pipeline)?.0),
+    if let Some(client) = pipeline.client()? {
+        return client.control(&Control::Command(command));
+    }
+    let ((whole, _lock), (_, root)) = (open_stopped(pipeline)?, pipeline.locate()?);
+    let in_unit = |folder: &Folder| {
+        let lock = folder.lock()?.with_context(|| folder.in_use())?;
+        command.carry_out_stopped(&Store::open(folder, &lock)?)
+    };
+    match pipeline.stored()? {
+        Stored::Many(units) if command.suits_every_unit() => {
+            Command::gather(units.into_iter().map(|unit| (unit.part.name, in_unit(&unit.folder))).collect())
+        }
+        Stored::One(folder) if folder == root => command.carry_out_stopped(&whole),
+        _ => in_unit(&pipeline.stored_one()?),
     }
 }
 
 pub fn list_letters(pipeline: &PipelineArgs, output: Output) -> Result<()> {
-    let stored = Store::read(&pipeline.locate()?.1)?.map(|store| store.dead_letters()).transpose()?.unwrap_or_default();
-    let letters = stored.iter().map(|(id, letter, replaying)| letters::whole(*id, letter, *replaying));
-    let letters = letters.collect::<Result<Vec<_>>>()?;
+    let mut columns = vec!["id", "time", "plugin", "table", "key", "replaying", "error"];
+    let folders = match pipeline.stored()? {
+        Stored::One(folder) => vec![(None, folder)],
+        Stored::Many(units) => {
+            columns.insert(0, "database");
+            units.into_iter().map(|unit| (Some(unit.part.name), unit.folder)).collect()
+        }
+    };
+    let mut letters = Vec::new();
+    for (unit, folder) in folders {
+        for (id, letter, replaying) in Store::read_or_empty(&folder)?.dead_letters()? {
+            let mut whole = letters::whole(id, &letter, replaying)?;
+            unit.iter().for_each(|unit| whole["database"] = unit.clone().into());
+            letters.push(whole);
+        }
+    }
     output.show(&letters, |letters| {
-        let columns = ["id", "time", "plugin", "table", "key", "replaying", "error"];
         let cell = |value: &Value| {
             value.as_str().map_or(value.to_string(), |text| text.split_whitespace().collect::<Vec<_>>().join(" "))
         };
@@ -100,7 +127,7 @@ pub fn list_letters(pipeline: &PipelineArgs, output: Output) -> Result<()> {
         if letters.is_empty() {
             "no dead letters".into()
         } else {
-            table([columns.map(str::to_uppercase).into()].into_iter().chain(rows))
+            table([columns.iter().map(|name| name.to_uppercase()).collect()].into_iter().chain(rows))
         }
     })
 }

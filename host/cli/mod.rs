@@ -16,6 +16,7 @@ mod scaffold;
 mod status;
 mod tail;
 mod testing;
+mod units;
 mod verify;
 mod versions;
 mod watch;
@@ -52,7 +53,7 @@ fn execute(command: Command, json_logs: bool) -> Result<()> {
         Command::Run(args) => block_on(run::run(args, !json_logs)),
         Command::Init(args) => block_on(prepare::init(args)),
         Command::Import { file, offset } => say(config::import(&file, offset.as_deref())?.trim_end()),
-        Command::Check { pipeline, output } => block_on(check::check(pipeline.origin().load()?, output)),
+        Command::Check { pipeline, output } => block_on(check::check(&pipeline, output)),
         Command::Setup(args) => block_on(prepare::setup(args)),
         Command::Tail(args) => tail::tail(args),
         Command::Status { pipeline, watch, output } => status::status(&pipeline, watch, output),
@@ -60,7 +61,7 @@ fn execute(command: Command, json_logs: bool) -> Result<()> {
         Command::Reload { pipeline, discard_sink, output } => {
             control::change(&pipeline, Control::Reload { discard: discard_sink }, output)
         }
-        Command::Plan { pipeline, output } => block_on(plan::plan(pipeline.origin().load()?, output)),
+        Command::Plan { pipeline, output } => block_on(plan::plan(&pipeline, output)),
         Command::Resume { pipeline, name } => control::resume(&pipeline, name),
         Command::Resync { pipeline, tables, sink, stale, accept } => control::command(
             &pipeline,

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, bail};
 
 use super::args::{Init, Setup as SetupArgs};
 use super::say;
+use super::units::within;
 use crate::config::{self, Document, Draft};
 use crate::pipeline::Invalid;
-use crate::source::{self, Endpoint, Login, Platform, Setup};
+use crate::source::{self, Endpoint, Login, Options, Platform, Setup};
 
 pub async fn init(args: Init) -> Result<()> {
     let to_file = args.output != Path::new("-");
@@ -107,9 +108,21 @@ fn advise(error: anyhow::Error) -> anyhow::Error {
 }
 
 pub async fn setup(args: SetupArgs) -> Result<()> {
-    let options = args.pipeline.origin().load()?.source;
-    let server = as_admin(options.server.clone(), args.admin_user)?;
-    let platform = args.platform.map(|name| match &*name {
+    let whole = args.pipeline.origin().load()?;
+    // The pipeline's own login may not see the databases yet.
+    let mut as_seen = whole.clone();
+    as_seen.source.server = as_admin(whole.source.server.clone(), args.admin_user.clone())?;
+    for mut pipeline in args.pipeline.each_of(&as_seen).await.map_err(advise)? {
+        let database = pipeline.source.server.database;
+        pipeline.source.server = Endpoint { database, ..whole.source.server.clone() };
+        within(&pipeline, set_up(&args, &pipeline.source).await)?;
+    }
+    if args.apply { say(format!("CDC is set up. Next: lsnpipe check {}", whole.source.label)) } else { Ok(()) }
+}
+
+async fn set_up(args: &SetupArgs, options: &Options) -> Result<()> {
+    let server = as_admin(options.server.clone(), args.admin_user.clone())?;
+    let platform = args.platform.as_deref().map(|name| match name {
         "rds" => Platform::Rds,
         "azure" => Platform::Azure,
         _ => Platform::SqlServer,
@@ -120,12 +133,15 @@ pub async fn setup(args: SetupArgs) -> Result<()> {
         .login
         .username()
         .filter(|&user| !(user.eq_ignore_ascii_case("sa") || args.apply && server.login.username() == Some(user)));
-    let setup =
-        Setup { platform, user: args.grant_to.or(own.map(Into::into)), role: args.role, filegroup: args.filegroup };
-    let script = setup.script(&server, &options).await.map_err(advise)?;
+    let setup = Setup {
+        platform,
+        user: args.grant_to.clone().or(own.map(Into::into)),
+        role: args.role.clone(),
+        filegroup: args.filegroup.clone(),
+    };
+    let script = setup.script(&server, options).await.map_err(advise)?;
     if args.apply {
-        Setup::apply(&server, &script).await?;
-        return say(format!("CDC is set up. Next: lsnpipe check {}", options.label));
+        return Setup::apply(&server, &script).await;
     }
     for step in script.chunk_by(|a, b| a.0 == b.0) {
         say(step.iter().fold(format!("-- {}\n", step[0].0), |text, (_, batch)| text + batch + "\nGO\n"))?;

@@ -1,34 +1,38 @@
 //! Snapshot progress: bars on a terminal, and a log line now and then elsewhere.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::IsTerminal;
-use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
 
 use super::logs::BARS;
-use crate::pipeline::Host;
+use crate::pipeline::Running;
+use crate::source::TableStatus;
 
 const MOST_BARS: usize = 8;
 const TEMPLATE: &str = "{prefix:22} {wide_bar:.cyan/blue} {percent:>3}% {rate:>16} {left:>9}";
 
-pub async fn show(host: Arc<Host>, may_draw: bool) {
+pub async fn show(host: Running, may_draw: bool) {
     let draws = may_draw && std::io::stderr().is_terminal();
     let mut bars = HashMap::new();
     loop {
         tokio::time::sleep(Duration::from_millis(if draws { 200 } else { 10_000 })).await;
-        let mut tables = host.source_status().tables;
-        tables.retain(|_, table| table.snapshotting && table.snapshot_started.is_some());
+        let mut tables = BTreeMap::new();
+        for host in host.hosts() {
+            let unit = host.pipeline().spec.unit.as_ref().map(|unit| format!("{}.", unit.part.name));
+            let named = |table: TableStatus| (format!("{}{}", unit.as_deref().unwrap_or(""), table.name), table);
+            tables.extend(host.snapshots().into_iter().map(named));
+        }
         bars.retain(|id, _| tables.contains_key(id));
         for (id, table) in tables.into_iter().take(MOST_BARS) {
             let total = table.rows_estimated.max(table.rows_snapshotted);
             if draws {
-                let bar = bars.entry(id).or_insert_with(|| BARS.add(bar(table.name.to_string())));
+                let bar = bars.entry(id.clone()).or_insert_with(|| BARS.add(bar(id)));
                 bar.set_length(total);
                 bar.set_position(table.rows_snapshotted);
             } else {
-                tracing::info!("{}: snapshot at {} of about {total} rows", table.name, table.rows_snapshotted);
+                tracing::info!("{id}: snapshot at {} of about {total} rows", table.rows_snapshotted);
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::store::Store;
 use crate::text::word;
 
 pub fn backup(pipeline: &PipelineArgs, file: &Path) -> Result<()> {
-    let (name, folder) = pipeline.locate()?;
+    let (name, folder) = (pipeline.locate()?.0, pipeline.stored_one()?);
     let store =
         Store::read(&folder)?.with_context(|| format!("{name} has never run, so there is nothing to back up"))?;
     let position = source_state(&store.back_up(&folder, file)?)?.stream.map(|stream| stream.cursor.sent());
@@ -21,7 +21,7 @@ pub fn backup(pipeline: &PipelineArgs, file: &Path) -> Result<()> {
 
 pub async fn recover(args: Recover) -> Result<()> {
     let recovery = Recovery { from: args.from, accepts_gap: args.accept_gap };
-    let recovered = recovery.run(args.pipeline.origin().load()?).await?;
+    let recovered = recovery.run(args.pipeline.load_one().await?).await?;
     args.output.show(&recovered, |recovered| {
         format!("{}. Go on with: lsnpipe run {}", plain(recovered), args.pipeline.label())
     })

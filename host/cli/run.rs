@@ -1,7 +1,5 @@
 //! `run`, with its signals and its wait as a standby.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -10,9 +8,10 @@ use super::progress;
 use super::watch::Watch;
 use crate::admin::{self, StandbyServer};
 use crate::config::Origin;
-use crate::pipeline::{Host, Instruction, Pipeline, RunOptions, Standby, Takeover};
+use crate::pipeline::{Instruction, Pipeline, RunOptions, Running, Standby, Takeover};
 
 pub async fn run(args: Run, may_draw: bool) -> Result<()> {
+    args.pipeline.require_whole()?;
     let origin = Origin { plugins: args.plugins, ..args.pipeline.origin() };
     let (mut pipeline, hangups, mut stop) = (origin.load()?, signal(SignalKind::hangup())?, Stop::listen()?);
     let mut lease = None;
@@ -26,8 +25,8 @@ pub async fn run(args: Run, may_draw: bool) -> Result<()> {
     let options = RunOptions {
         until_caught_up: args.until_caught_up,
         discard: args.discard_sink,
-        consumer: None,
         lease: lease.clone(),
+        ..RunOptions::default()
     };
     let outcome = host(pipeline, options, origin, (hangups, stop), args.watch, may_draw).await;
     if let Some(lease) = lease {
@@ -58,7 +57,7 @@ async fn host(
     may_draw: bool,
 ) -> Result<()> {
     let watch = watches.then(|| Watch::new(&origin, &pipeline));
-    let host = Host::start(pipeline, options).await?;
+    let host = Running::start(pipeline, options).await?;
     tokio::spawn(stop.attend(host.clone()));
     tokio::spawn(progress::show(host.clone(), may_draw));
     if let Some(watch) = watch {
@@ -89,7 +88,7 @@ impl Stop {
     }
 
     /// The first signal stops cleanly. A second stops at once, as a crash would.
-    pub async fn attend(mut self, host: Arc<Host>) {
+    pub async fn attend(mut self, host: Running) {
         self.signalled().await;
         tracing::info!("stopping");
         host.stop();
@@ -98,7 +97,7 @@ impl Stop {
     }
 }
 
-pub async fn reload(host: &Arc<Host>, origin: &Origin) {
+pub async fn reload(host: &Running, origin: &Origin) {
     let changed =
         async { host.change(Instruction::Reload { pipeline: origin.load()?.into(), discard: Vec::new() }).await };
     match changed.await {

@@ -9,22 +9,16 @@ use indicatif::{HumanCount, HumanDuration};
 
 use super::args::{Output, PipelineArgs};
 use super::table;
-use crate::admin::Client;
-use crate::pipeline::{CopyState, Health, PartKind, Report, State};
-use crate::store::Store;
+use super::units::Stored;
+use crate::pipeline::{CopyReport, CopyState, Health, PartKind, Report, State, StoredUnit};
+use crate::store::{Folder, Store};
+use crate::text::label_of_unit;
 
 const MOST_TABLES: usize = 30;
 
 pub fn status(pipeline: &PipelineArgs, watch: bool, output: Output) -> Result<()> {
-    let (name, folder) = pipeline.locate()?;
     loop {
-        let report = match Client::connect(&folder)? {
-            Some(client) => client.report()?,
-            None => {
-                let never = || format!("{name} has never run. Start it with: lsnpipe run {}", pipeline.label());
-                Report::stopped(name.clone(), &pipeline.label(), &Store::read(&folder)?.with_context(never)?)?
-            }
-        };
+        let report = pipeline.client()?.map_or_else(|| stopped(pipeline), |client| client.report())?;
         if watch && !output.json && Term::stdout().is_term() {
             Term::stdout().clear_screen()?;
         }
@@ -33,6 +27,24 @@ pub fn status(pipeline: &PipelineArgs, watch: bool, output: Output) -> Result<()
             return Ok(());
         }
         std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+fn stopped(pipeline: &PipelineArgs) -> Result<Report> {
+    let (name, label) = (pipeline.locate()?.0, pipeline.label());
+    let read = |folder: &Folder, unit: Option<&str>| {
+        let never = || format!("{name} has never run. Start it with: lsnpipe run {label}");
+        let label = unit.map_or(label.clone(), |unit| label_of_unit(&label, unit));
+        Report::stopped(name.clone(), &label, &Store::read(folder)?.with_context(never)?)
+    };
+    let of_unit =
+        |unit: StoredUnit| Ok(Report { unit: Some(unit.part.clone()), ..read(&unit.folder, Some(&unit.part.name))? });
+    match pipeline.stored()? {
+        Stored::One(folder) => read(&folder, pipeline.database.as_deref()),
+        Stored::Many(units) => {
+            let units = units.into_iter().map(of_unit).collect::<Result<_>>()?;
+            Ok(Report::of_units(name.clone(), units, Health::NotRunning))
+        }
     }
 }
 
@@ -48,27 +60,66 @@ fn more(count: usize) -> Option<String> {
     count.checked_sub(MOST_TABLES + 1).map(|more| format!("and {} more; --json has them all\n", more + 1))
 }
 
+/// Each with the words that say which unit's it is.
+fn copies_in(report: &Report) -> impl Iterator<Item = (String, &CopyReport)> {
+    let of_units = report.units.iter().flatten().flat_map(|unit| {
+        unit.copies.iter().map(|copy| (unit.unit.iter().map(|part| format!(" of {}", part.name)).collect(), copy))
+    });
+    report.copies.iter().map(|copy| (String::new(), copy)).chain(of_units)
+}
+
+/// Those that need attention come first.
+fn units(units: &[Report]) -> String {
+    let mut sorted: Vec<_> = units.iter().collect();
+    sorted.sort_by_key(|unit| (unit.health.is_good(), unit.health == Health::Idle));
+    let rows = sorted.iter().take(MOST_TABLES).map(|unit| {
+        let stale = unit.copies.iter().filter(|copy| copy.state == CopyState::Stale).count();
+        let freshness = unit.sinks.iter().filter_map(|sink| sink.freshness_seconds).reduce(f64::max);
+        [
+            unit.unit.iter().map(|part| part.name.clone()).collect(),
+            word(&unit.health),
+            word(&unit.source.phase),
+            unit.source.tables.len().to_string(),
+            time(freshness.map(|seconds| (seconds * 1000.0) as i64)),
+            stale.to_string(),
+            unit.dead_letters.to_string(),
+        ]
+    });
+    let kind = units.iter().find_map(|unit| Some(word(&unit.unit.as_ref()?.kind))).unwrap_or("database".into());
+    let headings = [&*kind.to_uppercase(), "HEALTH", "PHASE", "TABLES", "FRESHNESS", "STALE COPIES", "DEAD LETTERS"];
+    headed(headings, rows) + &more(units.len()).unwrap_or_default()
+}
+
 /// Each part that is not running, and each copy that is not complete, with why and what to do.
 fn troubles(report: &Report) -> String {
-    let parts = report.parts.iter().filter(|report| report.state != State::Running).map(|report| {
-        let heading = style(format!("{} is {}", report.part, word(&report.state))).red();
+    let failing: Vec<_> = report.parts.iter().filter(|report| report.state != State::Running).collect();
+    let shown = if report.units.is_some() { MOST_TABLES } else { usize::MAX };
+    let parts = failing.iter().take(shown).map(|report| {
+        let unit = report.unit.as_ref().filter(|unit| **unit != report.part.name).map(|unit| format!(" of {unit}"));
+        let heading = style(format!("{}{} is {}", report.part, unit.unwrap_or_default(), word(&report.state))).red();
         format!(
             "\n{heading}\n{}",
             [&report.cause, &report.remedy].into_iter().flatten().map(|text| indented(text)).collect::<String>()
         )
     });
+    let parts = parts.chain(more(failing.len()).filter(|_| failing.len() > shown));
     let mut copies: Vec<_> =
-        report.copies.iter().filter(|copy| !matches!(copy.state, CopyState::Complete | CopyState::Feed)).collect();
-    copies.sort_by_key(|copy| copy.state != CopyState::Stale);
-    let lines = copies.iter().take(MOST_TABLES).map(|copy| {
+        copies_in(report).filter(|(_, copy)| !matches!(copy.state, CopyState::Complete | CopyState::Feed)).collect();
+    copies.sort_by_key(|(_, copy)| copy.state != CopyState::Stale);
+    let lines = copies.iter().take(MOST_TABLES).map(|(whose, copy)| {
         let since = copy
             .position
             .as_ref()
             .filter(|_| copy.state == CopyState::Stale)
             .map(|position| format!(" since commit {position}"));
-        let heading =
-            style(format!("{} in {} is {}{}", copy.table, copy.sink, word(&copy.state), since.unwrap_or_default()))
-                .yellow();
+        let heading = style(format!(
+            "{}{whose} in {} is {}{}",
+            copy.table,
+            copy.sink,
+            word(&copy.state),
+            since.unwrap_or_default()
+        ))
+        .yellow();
         format!(
             "{heading}\n{}",
             [&copy.reason, &copy.remedy].into_iter().flatten().map(|text| indented(text)).collect::<String>()
@@ -101,12 +152,17 @@ fn plain(report: &Report) -> String {
     facts.extend(
         report.problem.clone().filter(|_| report.health == Health::CaptureStopped).map(|problem| ("problem", problem)),
     );
-    facts.push(("cursor", source.cursor.clone()));
+    facts.extend(report.unit.as_ref().map(|unit| ("database", unit.name.clone())));
+    facts.push(match &report.units {
+        Some(units) => ("databases", count(units.len() as u64)),
+        None => ("cursor", source.cursor.clone()),
+    });
     let mut outbox = ByteSize(report.outbox_bytes).to_string();
     if report.health != Health::NotRunning {
         facts.push(("phase", word(&source.phase)));
         facts.extend((!source.driver.is_empty()).then(|| ("driver", source.driver.clone())));
-        facts.push(("guarantee", format!("{}, with the fence {}", source.guarantee, source.fence)));
+        let guarantee = || ("guarantee", format!("{}, with the fence {}", source.guarantee, source.fence));
+        facts.extend(report.units.is_none().then(guarantee));
         facts.push((
             "lag",
             format!("capture {}, lsnpipe {}", time(source.capture_lag_ms), time(Some(source.read_lag_ms))),
@@ -115,7 +171,7 @@ fn plain(report: &Report) -> String {
         outbox += &format!(" of {}", ByteSize(report.outbox_limit_bytes));
     }
     let states = [CopyState::Complete, CopyState::Loading, CopyState::Stale, CopyState::Unverified, CopyState::Feed];
-    let counts = states.map(|state| (report.copies.iter().filter(|copy| copy.state == state).count(), word(&state)));
+    let counts = states.map(|state| (copies_in(report).filter(|(_, copy)| copy.state == state).count(), word(&state)));
     let copies: Vec<_> =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
     facts.extend((!copies.is_empty()).then(|| ("copies", copies.join(", "))));
@@ -141,7 +197,8 @@ fn plain(report: &Report) -> String {
         };
         [table.name.to_string(), state, this_run(table.rows_snapshotted), this_run(table.changes)]
     });
-    text += &headed(["TABLE", "STATE", "SNAPSHOT ROWS", "CHANGES"], rows);
+    text +=
+        &report.units.as_deref().map_or_else(|| headed(["TABLE", "STATE", "SNAPSHOT ROWS", "CHANGES"], rows), units);
     text.extend(more(tables.len()));
     let rows = report.sinks.iter().map(|sink| {
         [

@@ -9,7 +9,7 @@ use super::args::Tail;
 use super::recording::Recorder;
 use super::run::Stop;
 use crate::event::{Entry, Kind, Place};
-use crate::pipeline::{Embedded, Pipeline, PluginSpec, SinkSpec};
+use crate::pipeline::{Embedded, Pipeline, PluginSpec, Running, SinkSpec};
 use crate::plugin::{Code, Delivery};
 use crate::source::FenceChoice;
 use crate::store::{Folder, Store};
@@ -37,14 +37,14 @@ fn look_only(mut pipeline: Pipeline, state: &Path) -> Result<Embedded> {
     let feed = Embedded::start(pipeline, Some(state.into()), false)?;
     feed.attend(async |host| {
         if let Ok(stop) = Stop::listen() {
-            stop.attend(host).await;
+            stop.attend(Running::One(host)).await;
         }
     });
     Ok(feed)
 }
 
 pub fn tail(args: Tail) -> Result<()> {
-    let mut pipeline = args.pipeline.origin().load()?.with_swaps()?;
+    let mut pipeline = super::block_on(args.pipeline.load_one())?.with_swaps()?;
     pipeline.stages.retain(|_| !args.raw);
     let mut recorder = args.record.as_deref().map(Recorder::create).transpose()?;
     let state = copy_state(&pipeline)?;

@@ -1,37 +1,56 @@
 //! `verify`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Verify;
 use super::run::Stop;
+use super::units::{compiled, unit_of, within};
 use super::{block_on, control};
 use crate::pipeline::{Command, Comparison, Host, Ledger, Pipeline, Repair, RunOptions, Verdict, Verification};
 use crate::store::Store;
 use crate::text::shell_word;
 
-pub fn verify(args: Verify) -> Result<()> {
-    let written = args.pipeline.origin().load()?;
-    let (pipeline, scratch) = (written.clone().with_swaps()?, tempfile::tempdir()?);
+pub fn verify(mut args: Verify) -> Result<()> {
+    let (whole, scratch) = (args.pipeline.origin().load()?, tempfile::tempdir()?);
+    remove_at_signal(scratch.path().into());
+    let (units, _compiled) = (block_on(args.pipeline.each_of(&whole))?, compiled(&whole));
+    if !whole.has_units() || args.pipeline.database.is_some() {
+        return units.into_iter().try_for_each(|written| verify_one(&args, written, scratch.path()));
+    }
+    let (count, mut failures) = (units.len(), Vec::new());
+    for written in units {
+        args.pipeline.database = Some(written.source.server.database.clone());
+        let own = tempfile::tempdir_in(scratch.path())?;
+        failures.extend(within(&written, verify_one(&args, written.clone(), own.path())).err());
+    }
+    let lines: String = failures.iter().map(|error| format!("\n{error:#}")).collect();
+    ensure!(failures.is_empty(), "{} of {count} databases could not be shown to be identical{lines}", failures.len());
+    Ok(())
+}
+
+fn verify_one(args: &Verify, written: Pipeline, scratch: &Path) -> Result<()> {
+    let pipeline = written.clone().with_swaps()?;
     if args.repair {
         Store::read(&pipeline.state)?
             .with_context(|| format!("{} has never run, so there is nothing to repair", pipeline.name))?;
     }
     // With overrides or --skip, it compares something else than the pipeline makes.
     let is_as_run = args.skip.is_empty() && args.pipeline.locate().is_ok();
-    remove_at_signal(scratch.path().into());
     let ledger = Ledger::load(&Store::read_or_empty(&pipeline.state)?)?;
-    let mut verification = Verification::run(&pipeline, scratch.path(), &args.skip, args.repair)?;
+    let mut verification = Verification::run(&pipeline, scratch, &args.skip, args.repair)?;
     let repairs = if args.repair { verification.repairs()? } else { Vec::new() };
-    let queued = !repairs.is_empty() && !deliver(&args, written, repairs)?;
+    let queued = !repairs.is_empty() && !deliver(args, written, repairs)?;
     if args.repair && !queued {
         verification.confirm_repairs()?;
     }
     if let Some(verified) = Command::verified(&ledger, &verification.comparisons).filter(|_| is_as_run) {
         control::submit(&args.pipeline, verified)?;
     }
-    args.output.show(&verification.comparisons, |all| all.iter().map(plain).collect())?;
+    let whose = unit_of(&pipeline).map(|unit| format!("{}: ", unit.name)).unwrap_or_default();
+    verification.comparisons.iter_mut().for_each(|one| one.unit = unit_of(&pipeline).map(|unit| unit.name.clone()));
+    args.output.show(&verification.comparisons, |all| all.iter().map(|one| whose.clone() + &plain(one)).collect())?;
     let unequal = verification.comparisons.iter().filter(|comparison| comparison.verdict != Verdict::Equal);
     let mut advice: Vec<String> = Vec::new();
     for line in unequal.map(|comparison| advise(comparison, &pipeline.source.label, args.repair, queued)) {
@@ -60,13 +79,16 @@ fn deliver(args: &Verify, pipeline: Pipeline, repairs: Vec<Repair>) -> Result<bo
     repairs
         .into_iter()
         .try_for_each(|repair| control::submit(&args.pipeline, Command::Repair(repair.into())).map(drop))?;
-    if pipeline.state.is_locked()? {
+    if pipeline.whole_state().is_locked()? {
         return Ok(true);
     }
     // A sink that is granted nothing writes to standard output, where its reader is not listening now.
     if pipeline.sinks.iter().any(|sink| sink.plugin.grants.name_no_target()) {
         return Ok(false);
     }
+    // No host may start on the whole state folder meanwhile.
+    let _lock =
+        pipeline.unit.as_ref().map(|unit| unit.whole.lock()?.with_context(|| unit.whole.in_use())).transpose()?;
     block_on(async {
         Host::start(pipeline, RunOptions { until_caught_up: true, ..RunOptions::default() }).await?.finish().await
     })?;

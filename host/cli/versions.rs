@@ -9,10 +9,10 @@ use super::args::{Output, PipelineArgs, State, StateOf};
 use super::{control, table, testing};
 use crate::pipeline::{Command, Invalid, StateEntry};
 use crate::plugin::{Module, Remote, Script};
-use crate::store::{Store, Version};
+use crate::store::{Folder, Store, Version};
 
-fn stored(pipeline: &PipelineArgs) -> Result<Store> {
-    let (name, folder) = pipeline.locate()?;
+fn stored(pipeline: &PipelineArgs, folder: Folder) -> Result<Store> {
+    let name = pipeline.locate()?.0;
     Store::read(&folder)?
         .with_context(|| format!("{name} has never run. Start it with: lsnpipe run {}", pipeline.label()))
 }
@@ -33,7 +33,8 @@ pub fn history(pipeline: &PipelineArgs, output: Output) -> Result<()> {
             "auto_rollback_until": version.probation.and_then(|probation| time(probation.until)),
         })
     };
-    let versions: Vec<_> = stored(pipeline)?.versions()?.into_iter().map(describe).collect();
+    let folder = if pipeline.database.is_some() { pipeline.stored_one()? } else { pipeline.locate()?.1 };
+    let versions: Vec<_> = stored(pipeline, folder)?.versions()?.into_iter().map(describe).collect();
     output.show(&versions, |versions| {
         let row = |version: &Value| {
             let text = |field: &str| version[field].as_str().filter(|text| !text.is_empty()).unwrap_or("-").to_owned();
@@ -48,7 +49,7 @@ pub fn history(pipeline: &PipelineArgs, output: Output) -> Result<()> {
 }
 
 pub fn state(command: State) -> Result<()> {
-    let entries = |of: &StateOf| StateEntry::all(&stored(&of.pipeline)?, &of.name);
+    let entries = |of: &StateOf| StateEntry::all(&stored(&of.pipeline, of.pipeline.stored_one()?)?, &of.name);
     let replace = |of: StateOf, file| control::command(&of.pipeline, Command::ReplaceState { plugin: of.name, file });
     match command {
         State::List { of, output } => output.show(&entries(&of)?, |entries| {

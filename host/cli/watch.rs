@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::run::reload;
 use crate::config::Origin;
-use crate::pipeline::{Host, Pipeline};
+use crate::pipeline::{Pipeline, Running};
 use crate::plugin::{Code, Language, Script};
 
 const EVERY: Duration = Duration::from_millis(200);
@@ -47,7 +46,7 @@ impl Watch {
         paths.into_iter().map(|path| (path.clone(), stamp(&path))).collect()
     }
 
-    pub async fn follow(mut self, host: Arc<Host>, origin: Origin) {
+    pub async fn follow(mut self, host: Running, origin: Origin) {
         let mut changed = false;
         loop {
             tokio::time::sleep(EVERY).await;

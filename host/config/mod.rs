@@ -1,6 +1,7 @@
 //! Pipeline files, and the Flink jobs and Debezium configurations that stand for them.
 
 mod connect;
+mod databases;
 mod document;
 mod import;
 mod plugins;
@@ -55,7 +56,9 @@ pub fn import(path: &Path, offset: Option<&Path>) -> Result<String> {
         };
         // An option that would be refused at the start is refused now. Variables need not be set yet.
         let settled = regex::Regex::new(r"([^$])\$\{\w+\}")?.replace_all(&pipeline, "${1}1");
-        source::read(&mut Document::parse(&settled, false)?.source, Path::new(""), "")?;
+        let mut source = Document::parse(&settled, false)?.source;
+        databases::of_source(&mut source)?;
+        source::read(&mut source, Path::new(""), "")?;
         Draft::differences(&pipeline).for_each(|what| tracing::warn!("{what}"));
         Ok(pipeline)
     };
@@ -127,6 +130,8 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         .chain(&mut plugins)
         .chain(&mut sinks)
         .for_each(|section| _ = section.based_at(base));
+    // A database that joins or leaves changes nothing for the others.
+    let databases = databases::of_source(&mut source)?;
     let mut digest = DefaultHasher::new();
     (source.fingerprint(), Variables::used_in(&source.fingerprint(), base).values()).hash(&mut digest);
     let (name, state) = identity(&mut root, path)?;
@@ -150,7 +155,9 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
     let (options, json, remarks) = source::read(&mut source, base, &path.display().to_string())?;
     let (stages, sinks) = plugins::read(plugins, sinks, base, &state)?;
     connect::require_no_leak(&json.connect, &sinks)?;
-    Ok(Pipeline {
+    let pipeline = Pipeline {
+        databases,
+        unit: None,
         source: options,
         source_digest: digest.finish(),
         is_embedded: false,
@@ -169,5 +176,6 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         sinks,
         variables,
         remarks,
-    })
+    };
+    databases::require_fit(&pipeline).map(|()| pipeline)
 }

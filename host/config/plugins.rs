@@ -103,6 +103,7 @@ fn stage(mut section: Section, base: &Places, sink: Option<&String>) -> Result<S
         (section.list("tables")?, section.patterns("table-pattern")?, section.list("routed-to")?);
     let (ordered, on_error) =
         (section.flag("ordered")?.unwrap_or(false), section.choice("on-error", &POLICIES)?.unwrap_or_default());
+    let databases = super::databases::of_plugin(&mut section)?;
     let instances = section.number("instances", 1, 64)?.unwrap_or(1);
     if instances > 1 && ordered {
         return Err(section.error("instances", "an `ordered` plugin sees every row in turn, so it can have only one"));
@@ -113,6 +114,7 @@ fn stage(mut section: Section, base: &Places, sink: Option<&String>) -> Result<S
     section.finish()?;
     Ok(StageSpec {
         plugin: plugin.ok_or_else(|| section.missing("use"))?,
+        databases,
         tables,
         patterns,
         routed_to,

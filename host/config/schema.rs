@@ -17,7 +17,8 @@ const SAMPLE: &str = "
     source = { hostname = 'x', database-name = 'x', table-name = 'x' }";
 
 /// Some keys are read only beside others. Each of these, as `--set`, leads the reader to more.
-const VARIANTS: [&[&str]; 2] = [&["authentication=managed-identity"], &["authentication=kerberos"]];
+const VARIANTS: [&[&str]; 2] =
+    [&["authentication=managed-identity"], &["authentication=kerberos", "database-name=['x']"]];
 
 type Keys = BTreeMap<String, Shape>;
 

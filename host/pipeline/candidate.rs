@@ -19,7 +19,7 @@ use super::versions::{History, LoadedPipeline};
 use crate::event::{Batch, Entry, Place, suggestion};
 use crate::plugin::{Code, Plugin, SharedState};
 use crate::source::{State, Survey};
-use crate::store::{Probation, Store};
+use crate::store::{Probation, Store, UNITS};
 
 /// For a sink that is new or changed, which must answer, and for any other, which only informs the plan.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -66,14 +66,43 @@ fn unmetered(plugin: &Plugin) -> Plugin {
 
 impl Candidate {
     pub fn load(store: &Store, pipeline: Pipeline, old: Option<Arc<LoadedPipeline>>) -> Result<Self> {
+        if pipeline.unit.is_some() {
+            let whole = Store::read_or_empty(pipeline.whole_state())?;
+            let whole = History::read(&whole, &pipeline)?.load(pipeline.clone())?;
+            return Candidate::following(store, &whole, pipeline, old);
+        }
+        if !pipeline.has_units() && store.fact::<serde::de::IgnoredAny>(UNITS)?.is_some() {
+            bail!(Invalid(format!(
+                "{} holds the state of many databases. Write database-name as a list, even of one",
+                pipeline.state.0.display()
+            )));
+        }
         let mut history = History::read(store, &pipeline)?;
-        let mut pipeline = history.load(pipeline)?;
+        Ok(Candidate::new(history.load(pipeline)?, history, old))
+    }
+
+    /// For a unit, with the plugins that the whole pipeline has.
+    pub fn following(
+        store: &Store,
+        whole: &LoadedPipeline,
+        pipeline: Pipeline,
+        old: Option<Arc<LoadedPipeline>>,
+    ) -> Result<Self> {
+        let mut history = History::read(store, &pipeline)?;
+        let mut candidate = Candidate::new(history.follow(whole, pipeline)?, history, old);
+        if let Some(name) = candidate.history.restored_plugin() {
+            candidate.restored = Some((name.clone(), SharedState::new(store.found_state(name)?)));
+        }
+        Ok(candidate)
+    }
+
+    fn new(mut pipeline: LoadedPipeline, history: History, old: Option<Arc<LoadedPipeline>>) -> Self {
         for (name, loaded) in &mut pipeline.plugins {
             old.iter()
                 .filter_map(|old| old.plugins.get(name))
                 .for_each(|old| loaded.plugin.meter = old.plugin.meter.clone());
         }
-        Ok(Candidate { pipeline, history, old, restored: None })
+        Candidate { pipeline, history, old, restored: None }
     }
 
     /// The running pipeline as it is, whatever has become of its files.

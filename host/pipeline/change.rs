@@ -26,6 +26,11 @@ use crate::store::Store;
 
 /// A full outbox or a server that is down holds the announcement back, and must not hold up the command.
 const ANNOUNCEMENT_PATIENCE: Duration = Duration::from_secs(10);
+pub const REFUSED: &str = "the change was refused, and the old version runs on";
+pub const FIXED: &str =
+    "changes to name, state-dir, admin, database-name and the JSON's options take effect at the next start";
+pub const SWAP_IN_FORCE: &str =
+    "no standby takes over while a swap is in force. Write it into the pipeline file on every host";
 
 #[derive(Serialize, Deserialize)]
 pub struct Change {
@@ -38,7 +43,7 @@ pub struct Change {
 #[derive(Serialize, Deserialize)]
 pub struct Swapped {
     pub changes: Vec<Change>,
-    /// The last commit that the old filters and transforms handled.
+    /// The last commit that the old filters and transforms handled. Empty for many units, which each have their own.
     pub after: String,
     pub pause_ms: f64,
     pub note: Option<String>,
@@ -86,8 +91,8 @@ pub async fn preview(pipeline: Pipeline, tables: Tables) -> Result<Plan> {
 
 /// A swap or a rollback with no host running. It takes effect at the next start.
 pub async fn change_stopped(pipeline: Pipeline, store: &Store, instruction: Instruction) -> Result<Swapped> {
-    let surveyed =
-        survey(&pipeline, store).await.ok().filter(|survey| survey.problems.is_empty() && survey.paused.is_empty());
+    let surveyed = if pipeline.has_units() { None } else { survey(&pipeline, store).await.ok() };
+    let surveyed = surveyed.filter(|survey| survey.problems.is_empty() && survey.paused.is_empty());
     let stored = Candidate::load(store, pipeline, None)?;
     let old = Arc::new(stored.pipeline.clone());
     let mut candidate = stored.in_place_of(old.clone());
@@ -112,7 +117,7 @@ fn unanswered(pipeline: &LoadedPipeline, sink: &str, fault: &Fault) -> String {
     format!("the sink {sink} could not connect: {fault}{}", key.map(|key| format!(". Check {key}")).unwrap_or_default())
 }
 
-fn changes(old: &LoadedPipeline, new: &LoadedPipeline) -> Vec<Change> {
+pub fn changes(old: &LoadedPipeline, new: &LoadedPipeline) -> Vec<Change> {
     let names = new.plugins.keys().chain(old.plugins.keys().filter(|name| !new.plugins.contains_key(*name)));
     let change = |name: &String| {
         let [from, to] = [old, new].map(|pipeline| pipeline.plugins.get(name).map(|loaded| &loaded.plugin));
@@ -127,7 +132,10 @@ fn changes(old: &LoadedPipeline, new: &LoadedPipeline) -> Vec<Change> {
 }
 
 /// The new file, with the settings that only a restart can change as they were. Says whether any differed.
-fn keep_fixed(new: &mut Pipeline, old: &Pipeline, has_read: bool) -> bool {
+pub fn keep_fixed(new: &mut Pipeline, old: &Pipeline, has_read: bool) -> Result<bool> {
+    if new.has_units() != old.has_units() {
+        bail!(Invalid("a pipeline can't change between one database and many. Start another for those".into()));
+    }
     let moves = has_read && new.source.server.database != old.source.server.database;
     if moves {
         (new.source, new.source_digest, new.rebuild) = (old.source.clone(), old.source_digest, old.rebuild.clone());
@@ -143,7 +151,7 @@ fn keep_fixed(new: &mut Pipeline, old: &Pipeline, has_read: bool) -> bool {
     };
     let differed = fixed(new) != fixed(old);
     (new.name, new.state, new.admin_listen, new.control_listen, new.json) = fixed(old);
-    differed || moves
+    Ok(differed || moves)
 }
 
 impl Host {
@@ -151,7 +159,7 @@ impl Host {
     pub async fn change(self: &Arc<Self>, instruction: Instruction) -> Result<Swapped> {
         let (host, runtime) = (self.clone(), tokio::runtime::Handle::current());
         let outcome = tokio::task::spawn_blocking(move || runtime.block_on(host.change_here(instruction))).await?;
-        outcome.context("the change was refused, and the old version runs on")
+        outcome.context(REFUSED)
     }
 
     async fn change_here(&self, instruction: Instruction) -> Result<Swapped> {
@@ -160,14 +168,10 @@ impl Host {
         let mut candidate = match &instruction {
             Instruction::Reload { pipeline, discard } => {
                 let mut pipeline = (**pipeline).clone();
-                note = keep_fixed(&mut pipeline, &old.spec, source_state(&store)?.stream.is_some())
-                    .then(|| "changes to name, state-dir, admin, database-name and the JSON's options take effect at the next start".into());
+                note =
+                    keep_fixed(&mut pipeline, &old.spec, source_state(&store)?.stream.is_some())?.then(|| FIXED.into());
                 let candidate = Candidate::load(&store, pipeline, Some(old.clone()))?;
-                candidate.admit_sinks(
-                    &store,
-                    |sink| self.outbox().sinks().get(sink).map(|progress| progress.delivered),
-                    discard,
-                )?;
+                self.admit_sinks(&candidate, &store, discard)?;
                 candidate
             }
             _ => Candidate::unchanged(&store, old.clone())?,
@@ -176,22 +180,53 @@ impl Host {
         let plan = self.prepare(&candidate, &store, &mut parts).await?;
         let changes = changes(&old, &candidate.pipeline);
         if self.lease().is_some() && !candidate.pipeline.swaps().is_empty() {
-            let warning =
-                "no standby takes over while a swap is in force. Write it into the pipeline file on every host";
-            note = Some(note.map_or(warning.into(), |other| format!("{other}\n{warning}")));
+            note = Some(note.map_or(SWAP_IN_FORCE.into(), |other| format!("{other}\n{SWAP_IN_FORCE}")));
         }
         let Installed { after, pause, unannounced, retired } = self.apply(candidate, &store, &mut parts).await?;
         drop(retired);
         changes.iter().for_each(|change| tracing::info!("{change} after commit {after}"));
+        self.go_on(matches!(instruction, Instruction::Reload { .. }), unannounced.filter(|_| plan.makes_stale())).await;
+        Ok(Swapped { pause_ms: pause.as_secs_f64() * 1000.0, changes, after, note, plan })
+    }
+
+    /// For a unit, whose set keeps any other change away until it has applied this or dropped it.
+    pub(super) async fn prepare_following(
+        &self,
+        whole: &LoadedPipeline,
+        pipeline: Pipeline,
+        discard: &[String],
+    ) -> Result<(Candidate, Plan)> {
+        let store = self.reader()?;
+        let candidate = Candidate::following(&store, whole, pipeline, Some(self.pipeline()))?;
+        self.admit_sinks(&candidate, &store, discard)?;
+        let plan = self.prepare(&candidate, &store, &mut *self.parts.lock().await).await?;
+        Ok((candidate, plan))
+    }
+
+    /// Returns how long the data was held up.
+    pub(super) async fn apply_following(
+        &self,
+        candidate: Candidate,
+        is_reload: bool,
+        makes_stale: bool,
+    ) -> Result<Duration> {
+        let installed = self.apply(candidate, &self.reader()?, &mut *self.parts.lock().await).await?;
+        self.go_on(is_reload, installed.unannounced.filter(|_| makes_stale)).await;
+        Ok(installed.pause)
+    }
+
+    fn admit_sinks(&self, candidate: &Candidate, store: &Store, discard: &[String]) -> Result<()> {
+        candidate.admit_sinks(store, |sink| self.outbox().sinks().get(sink).map(|progress| progress.delivered), discard)
+    }
+
+    async fn go_on(&self, is_reload: bool, unannounced: Option<i64>) {
         // A reload is also how an operator says that something outside the file has been mended.
-        let is_reload = matches!(instruction, Instruction::Reload { .. });
         self.supervisor().resume(|part, _| is_reload || part.kind != PartKind::Sink);
         // The ledger follows that announcement, and the next command may be `resync --stale`.
-        if let Some(head) = unannounced.filter(|_| plan.steps.iter().any(|step| step.kind == StepKind::Stale)) {
+        if let Some(head) = unannounced {
             let mut ready = self.outbox().watch();
             let _ = tokio::time::timeout(ANNOUNCEMENT_PATIENCE, ready.wait_for(|&ready| ready > head)).await;
         }
-        Ok(Swapped { pause_ms: pause.as_secs_f64() * 1000.0, changes, after, note, plan })
     }
 
     async fn prepare(&self, candidate: &Candidate, store: &Store, parts: &mut Parts) -> Result<Plan> {
@@ -231,12 +266,14 @@ impl Host {
         let changed: Vec<_> = changed.map(|sink| sink.plugin.name.clone()).collect();
         let (pipeline, is_start) = (Arc::new(candidate.pipeline), parts.has_no_sinks());
         parts.retire(|name| changed.iter().any(|changed| changed == name) || pipeline.spec.sink(name).is_none()).await;
+        // A unit's set speaks for it.
+        let lease = self.lease().filter(|_| pipeline.spec.unit.is_none());
         let install = Install { pipeline: pipeline.clone(), stages, history: candidate.history };
         let installed = async {
             for name in changed.iter().filter(|_| !is_start) {
                 self.prove(&pipeline, name, store).await?;
             }
-            if let Some(lease) = self.lease() {
+            if let Some(lease) = lease {
                 lease.expect(pipeline.swaps()).await?;
             }
             self.inbox().ask(|reply| Message::Install(install.into(), reply)).await
@@ -246,7 +283,7 @@ impl Host {
         if installed.is_ok() || !is_start {
             self.start_sinks(parts)?;
         }
-        if let Some(lease) = self.lease() {
+        if let Some(lease) = lease {
             let running = self.pipeline();
             lease.follow(&running.spec, running.swaps()).await;
         }

@@ -34,6 +34,7 @@ use crate::store::{Lock, Store};
 const GRACE: Duration = Duration::from_secs(25);
 /// How long a change waits for a sink that it replaces, which may be in a call that can't be interrupted.
 const RETIRING: Duration = Duration::from_secs(3);
+pub const NOTHING_TO_RESUME: &str = "there is nothing to resume";
 
 #[derive(Default)]
 pub struct RunOptions {
@@ -44,6 +45,21 @@ pub struct RunOptions {
     pub consumer: Option<Consumer>,
     /// Where the pipeline has standbys.
     pub lease: Option<Arc<Lease>>,
+    /// For a unit: the whole pipeline, whose compiled plugins it runs.
+    pub whole: Option<Arc<LoadedPipeline>>,
+    /// For a unit: who rolls back a version that fails on probation.
+    pub on_probation: Option<probation::Failures>,
+    /// It delivers what its outbox holds, and reads nothing.
+    pub only_drains: bool,
+}
+
+#[derive(Debug)]
+pub struct NoSuchPart(String);
+
+impl std::fmt::Display for NoSuchPart {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
 }
 
 pub struct Host {
@@ -88,7 +104,10 @@ impl Host {
         let folder = pipeline.state.clone();
         let lock = folder.lock()?.with_context(|| folder.in_use())?;
         let journal = Journal::open(Store::open(&folder, &lock)?)?;
-        let candidate = Candidate::load(&journal.store, pipeline, None)?;
+        let candidate = match &options.whole {
+            Some(whole) => Candidate::following(&journal.store, whole, pipeline, None)?,
+            None => Candidate::load(&journal.store, pipeline, None)?,
+        };
         candidate.admit_sinks(&journal.store, |_| None, &options.discard)?;
         candidate.start_sinks().await?;
 
@@ -117,7 +136,14 @@ impl Host {
             writer_alive: watch::Sender::new(()),
             _lock: lock,
         });
-        tokio::spawn(probation::attend(Arc::downgrade(&host), supervisor.failures_on_probation()));
+        let failures = supervisor.failures_on_probation();
+        match options.on_probation {
+            Some(others) => tokio::spawn(probation::pass_on(Arc::downgrade(&host), failures, others)),
+            None => tokio::spawn(probation::attend(Arc::downgrade(&host), failures)),
+        };
+        if options.only_drains {
+            host.drain();
+        }
         let setup = ReaderSetup {
             supervisor: supervisor.clone(),
             status: host.source.clone(),
@@ -141,7 +167,9 @@ impl Host {
         work: impl AsyncFnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (runtime, supervisor) = (Handle::current(), self.supervisor().clone());
+        let span = tracing::Span::current();
         std::thread::Builder::new().name(name.into()).spawn(move || {
+            let _named = span.enter();
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(work())));
             outcome
                 .unwrap_or_else(|_| Err(anyhow!("a thread panicked. Nothing is lost; please report this")))
@@ -211,6 +239,12 @@ impl Host {
         self.source.lock().clone()
     }
 
+    /// The tables whose snapshot is under way.
+    pub fn snapshots(&self) -> Vec<source::TableStatus> {
+        let status = self.source.lock();
+        status.tables.values().filter(|table| table.snapshotting && table.snapshot_started.is_some()).cloned().collect()
+    }
+
     pub(super) fn sink_status(&self, name: &str) -> SinkStatus {
         self.sink_statuses.lock().get(name).map(|status| status.lock().clone()).unwrap_or_default()
     }
@@ -243,10 +277,8 @@ impl Host {
             name.as_ref().is_none_or(|name| *name == part.name || part.kind == PartKind::Table && answers(name))
         };
         if let Some(name) = name.as_ref().filter(|_| !all.iter().any(|report| is_meant(&report.part))) {
-            bail!(
-                "the pipeline has no database, table, plugin or sink called {name}.{}",
-                suggestion(name, all.iter().map(|report| &report.part.name))
-            );
+            let hint = suggestion(name, all.iter().map(|report| &report.part.name));
+            bail!(NoSuchPart(format!("the pipeline has no database, table, plugin or sink called {name}.{hint}")));
         }
         let resumed = self.supervisor().resume(|part, _| is_meant(part));
         let mut lines: Vec<_> = resumed.iter().map(|part| format!("trying {part} again")).collect();
@@ -269,7 +301,12 @@ impl Host {
                     .join("\n")
             );
         }
-        Ok(if lines.is_empty() { "there is nothing to resume".into() } else { lines.join("\n") })
+        Ok(if lines.is_empty() { NOTHING_TO_RESUME.into() } else { lines.join("\n") })
+    }
+
+    /// It reads no more, and ends once its sinks have all that is in the outbox.
+    pub fn drain(&self) {
+        let _ = self.inbox().0.send(Message::Drain);
     }
 
     pub fn stop(&self) {

@@ -27,6 +27,8 @@ pub enum Message {
         response: Response,
         reply: Reply<()>,
     },
+    /// Read no more, and end once the outbox is delivered.
+    Drain,
     Finish,
 }
 

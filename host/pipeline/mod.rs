@@ -35,6 +35,8 @@ mod spec;
 mod stage;
 mod standby;
 mod supervisor;
+mod unit;
+mod units;
 mod verify;
 mod versions;
 mod writer;
@@ -49,9 +51,9 @@ pub use change::{Swapped, Tables, change_stopped, preview};
 pub use command::{Command, Resync, StateEntry};
 pub use embedded::Embedded;
 pub use host::{Host, RunOptions};
-pub use ledger::{CopyState, Ledger, StepKind};
+pub use ledger::{CopyReport, CopyState, Ledger, StepKind};
 pub use plan::Plan;
-pub use problem::PartKind;
+pub use problem::{Part, PartKind};
 pub use recovery::{Recovered, Recovery};
 pub use report::{Health, Report, SinkReport};
 pub use sink::render;
@@ -59,6 +61,8 @@ pub use spec::{Invalid, OnError, OnFailure, OnStale, Pipeline, PluginSpec, SinkS
 pub use stage::Mode;
 pub use standby::{Obstacle, Standby, Takeover};
 pub use supervisor::State;
+pub use unit::key_of;
+pub use units::{Running, StoredUnit, database_units, stored_units};
 pub use verify::{Comparison, Repair, Verdict, Verification};
 
 fn now_ms() -> i64 {

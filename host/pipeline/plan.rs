@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::chain::Chain;
 use super::ledger::{Layout, Ledger, Sources, Step, StepKind, View};
+use super::problem::Part;
 use super::receipt::{self, Verdict};
 use super::sink::inspect_apart;
 use super::spec::SinkSpec;
@@ -45,6 +46,19 @@ pub struct Past<'a> {
 }
 
 impl Plan {
+    pub fn of_units(plans: impl IntoIterator<Item = (Part, Plan)>) -> Plan {
+        let mut all = Plan::default();
+        for (unit, Plan { steps, problems }) in plans {
+            all.steps.extend(steps.into_iter().map(|step| Step { unit: Some(unit.name.clone()), ..step }));
+            all.problems.extend(problems.into_iter().map(|problem| format!("{unit}: {problem}")));
+        }
+        all
+    }
+
+    pub fn makes_stale(&self) -> bool {
+        self.steps.iter().any(|step| step.kind == StepKind::Stale)
+    }
+
     pub fn refusal(&self) -> Result<()> {
         if self.problems.is_empty() { Ok(()) } else { anyhow::bail!("{}", self.problems.join("\n")) }
     }

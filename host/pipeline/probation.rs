@@ -1,6 +1,6 @@
 //! `--auto-rollback`: a new version that fails on probation is replaced by the one before it.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use tokio::sync::mpsc;
 
@@ -20,6 +20,7 @@ pub struct OnProbation {
 }
 
 pub type Failure = (OnProbation, Problem);
+pub type Failures = mpsc::UnboundedSender<(Arc<Host>, Failure)>;
 
 impl OnProbation {
     /// The newest first, since a sink and its deserializer share a part.
@@ -51,20 +52,37 @@ impl OnProbation {
 
 /// Runs for as long as the host does. Each failure has left its part paused.
 pub async fn attend(host: Weak<Host>, mut failures: mpsc::UnboundedReceiver<Failure>) {
-    while let Some((failed, problem)) = failures.recv().await
+    while let Some(failure) = failures.recv().await
         && let Some(host) = host.upgrade()
     {
-        let name = failed.plugin.clone();
-        let instruction =
-            Instruction::Rollback { name: name.clone(), with_state: failed.terms.with_state, ends: Some(failed.terms) };
-        match host.change(instruction).await {
-            Ok(_) => tracing::warn!("{name} failed within its --auto-rollback time, and was rolled back"),
-            // The operator was quicker.
-            Err(_) if !OnProbation::all(&host.pipeline()).contains(&failed) => {}
-            Err(error) => {
-                tracing::error!("{name} could not be rolled back: {error:#}");
-                host.supervisor().end_probation(&failed, problem);
-            }
+        let outcome = host.change(rollback(&failure)).await;
+        conclude(&host, failure, outcome.map(drop));
+    }
+}
+
+/// For a unit, whose versions are not its own to change.
+pub async fn pass_on(host: Weak<Host>, mut failures: mpsc::UnboundedReceiver<Failure>, others: Failures) {
+    while let Some(failure) = failures.recv().await
+        && let Some(host) = host.upgrade()
+    {
+        let _ = others.send((host, failure));
+    }
+}
+
+pub fn rollback((failed, _): &Failure) -> Instruction {
+    Instruction::Rollback { name: failed.plugin.clone(), with_state: failed.terms.with_state, ends: Some(failed.terms) }
+}
+
+/// `outcome` is that of the rollback.
+pub fn conclude(host: &Host, (failed, problem): Failure, outcome: anyhow::Result<()>) {
+    let name = &failed.plugin;
+    match outcome {
+        Ok(()) => tracing::warn!("{name} failed within its --auto-rollback time, and was rolled back"),
+        // The operator was quicker.
+        Err(_) if !OnProbation::all(&host.pipeline()).contains(&failed) => {}
+        Err(error) => {
+            tracing::error!("{name} could not be rolled back: {error:#}");
+            host.supervisor().end_probation(&failed, problem);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{shell_word, word};
+use crate::text::{label_of_whole, shell_word, word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -53,6 +53,7 @@ pub enum Cause {
     DamagedEntry,
     TooManyDeadLetters,
     StaleCopy,
+    UnitFailed,
 }
 
 struct Policy {
@@ -60,7 +61,7 @@ struct Policy {
     retries: bool,
     /// For the routes that anybody can read, where the error itself could show a row.
     summary: Option<&'static str>,
-    /// With `{pipeline}` and `{name}`, and `{go on}` for the command that carries on.
+    /// With `{pipeline}`, `{whole}` where that must name no unit, `{name}`, and `{go on}` for the command that carries on.
     remedy: &'static str,
 }
 
@@ -80,7 +81,7 @@ impl Cause {
                 false,
                 Some("it failed on a row"),
                 "Nothing is lost. Mend the plugin or set on-error = \"dead-letter\", then run: {reload}\n\
-                 Or go back to its version before: lsnpipe plugin rollback {pipeline} {name}",
+                 Or go back to its version before: lsnpipe plugin rollback {whole} {name}",
             ),
             PluginFailed => (false, Some("it failed"), "Nothing is lost. Mend it, then run: {reload}"),
             RowRejected => (
@@ -114,6 +115,7 @@ impl Cause {
                 "Mend what rejects them, then run: lsnpipe dead-letters replay {pipeline}\n\
                  Or drop them: lsnpipe dead-letters drop {pipeline} --all",
             ),
+            UnitFailed => (false, Some("it could not run"), "The others go on. Mend that, then run: {go on}"),
             StaleCopy => (
                 false,
                 None,
@@ -155,12 +157,13 @@ impl Problem {
     /// `pipeline` is already fit for a shell. A host that is exiting can't be resumed or reloaded.
     pub fn remedy(&self, pipeline: &str, part: &Part, exiting: bool) -> String {
         let (go_on, reload) = match exiting {
-            true => ("lsnpipe run {pipeline}", "lsnpipe run {pipeline}"),
-            false => ("lsnpipe resume {pipeline} {name}", "lsnpipe reload {pipeline}"),
+            true => ("lsnpipe run {whole}", "lsnpipe run {whole}"),
+            false => ("lsnpipe resume {pipeline} {name}", "lsnpipe reload {whole}"),
         };
         let usual = self.cause.policy().remedy.replace("{go on}", go_on).replace("{reload}", reload);
-        let usual = usual.split("{pipeline}").map(|piece| piece.replace("{name}", &shell_word(&part.name)));
-        let usual = usual.collect::<Vec<_>>().join(pipeline);
+        let named = |piece: &str| piece.replace("{name}", &shell_word(&part.name));
+        let filled = |piece: &str| piece.split("{whole}").map(named).collect::<Vec<_>>().join(label_of_whole(pipeline));
+        let usual = usual.split("{pipeline}").map(filled).collect::<Vec<_>>().join(pipeline);
         self.advice.iter().cloned().chain(Some(usual).filter(|usual| !usual.is_empty())).collect::<Vec<_>>().join("\n")
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use super::problem::{Cause, Problem};
 use super::spec::Pipeline;
@@ -57,7 +58,8 @@ impl ReaderSetup {
             !status.fence.is_empty()
         };
         let source = Engine::new(pipeline.source.clone(), state, link, has_connected || !self.supervisor.exits());
-        Reader { windows: received, requests, task: tokio::spawn(self.clone().supervise(source, pipeline, windows)) }
+        let task = tokio::spawn(self.clone().supervise(source, pipeline, windows).in_current_span());
+        Reader { windows: received, requests, task }
     }
 
     async fn supervise(self, mut source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> Read {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::host::Host;
 use super::ledger::{CopyReport, View};
-use super::problem::PartKind;
+use super::problem::{Part, PartKind};
 use super::sink::SinkStatus;
 use super::supervisor::{PartReport, State};
 use super::{now_ms, source_state};
@@ -19,6 +19,9 @@ use crate::store::{Store, Version};
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub name: String,
+    /// Where it is the report of one unit of many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<Part>,
     pub health: Health,
     /// What is wrong, where something is. It holds no row data.
     pub problem: Option<String>,
@@ -30,6 +33,9 @@ pub struct Report {
     pub dead_letters: u64,
     pub plugins: Vec<PluginReport>,
     pub sinks: Vec<SinkReport>,
+    /// Where it sums up many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub units: Option<Vec<Report>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -52,7 +58,7 @@ impl Health {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct PluginReport {
     pub name: String,
     pub role: Option<Role>,
@@ -65,7 +71,7 @@ pub struct PluginReport {
     pub meter: Meter,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SinkReport {
     pub name: String,
     /// Outbox entries that it has yet to commit.
@@ -90,7 +96,7 @@ impl PluginReport {
 }
 
 /// The worst of the parts' problems.
-fn trouble(parts: &[PartReport]) -> Option<(Health, String)> {
+pub fn trouble(parts: &[PartReport]) -> Option<(Health, String)> {
     let worst = [State::Paused, State::Retrying]
         .into_iter()
         .find_map(|state| parts.iter().find(|report| report.state == state))?;
@@ -156,6 +162,8 @@ impl Host {
         }
         Ok(Report {
             name: pipeline.spec.name.clone(),
+            unit: pipeline.spec.unit.as_ref().map(|unit| unit.part.clone()),
+            units: None,
             plugins: plugins.collect(),
             copies,
             dead_letters: store.count_dead_letters()?,
@@ -171,6 +179,26 @@ impl Host {
 }
 
 impl Report {
+    pub fn empty(name: String, health: Health) -> Self {
+        let (unit, units, problem, parts, copies, source, plugins, sinks) = Default::default();
+        let (outbox_bytes, outbox_limit_bytes, dead_letters) = (0, 0, 0);
+        Report {
+            name,
+            unit,
+            health,
+            problem,
+            parts,
+            copies,
+            source,
+            outbox_bytes,
+            outbox_limit_bytes,
+            dead_letters,
+            plugins,
+            sinks,
+            units,
+        }
+    }
+
     /// What the state file alone can tell. `label` is how commands name the pipeline.
     pub fn stopped(name: String, label: &str, store: &Store) -> Result<Self> {
         let (state, index, progress) =
@@ -193,6 +221,8 @@ impl Report {
             status: SinkStatus::default(),
         };
         Ok(Report {
+            unit: None,
+            units: None,
             health: Health::NotRunning,
             problem: None,
             copies: view.report(label, |sink| progress.get(sink).map_or(0, |progress| progress.delivered)),

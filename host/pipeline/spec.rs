@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::problem::{Part, PartKind};
+use super::unit::{Unit, key_of};
 use crate::event::{Batch, TableName};
 use crate::json::Json;
 use crate::plugin::{Code, Grants, Limits, Module, Plugin, Role};
@@ -40,6 +41,10 @@ pub struct Pipeline {
     /// How long a standby waits for a heartbeat.
     pub standby_timeout: Duration,
     pub source: source::Options,
+    /// Where it reads many.
+    pub databases: Option<source::Databases>,
+    /// Where it is one of many that the pipeline file stands for.
+    pub unit: Option<Unit>,
     /// A hash of `[source]` with its variables filled in.
     pub source_digest: u64,
     pub json: Json,
@@ -93,6 +98,8 @@ pub enum OnError {
 #[derive(Clone)]
 pub struct StageSpec {
     pub plugin: PluginSpec,
+    /// None is all.
+    pub databases: Option<source::Databases>,
     /// Source tables; None is all.
     pub tables: Option<Vec<String>>,
     /// Over the source's `schema.table`, beside `tables`.
@@ -162,6 +169,7 @@ impl StageSpec {
     pub fn new(plugin: PluginSpec) -> Self {
         StageSpec {
             plugin,
+            databases: None,
             tables: None,
             patterns: Vec::new(),
             routed_to: None,
@@ -179,6 +187,7 @@ impl StageSpec {
             .iter()
             .any(|pattern| matches(pattern, &batch.source.name) || matches(pattern, &batch.source.current_name));
         (named || matched || tables.is_none() && patterns.is_empty())
+            && self.databases.as_ref().is_none_or(|chosen| chosen.includes(&batch.source.name.database))
             && routed_to.as_ref().is_none_or(|names| names.iter().any(|name| batch.table.name.answers_to(name, false)))
     }
 }
@@ -225,7 +234,19 @@ impl Pipeline {
 
     /// What a sink's target knows it by.
     pub fn receipt_name(&self, sink: &str) -> String {
-        format!("{}.{sink}", self.name)
+        match &self.unit {
+            Some(unit) => format!("{}.{}.{sink}", self.name, key_of(&unit.part.name)),
+            None => format!("{}.{sink}", self.name),
+        }
+    }
+
+    /// For `--database`, where it reads one.
+    pub fn require_database(&self, named: Option<&str>) -> Result<()> {
+        let own = &self.source.server.database;
+        match named.filter(|named| key_of(named) != key_of(own)) {
+            Some(named) => bail!(Invalid(format!("the pipeline reads the database {own}, not {named}"))),
+            None => Ok(()),
+        }
     }
 
     /// With the connections' secret files read again. If one can't be read now, the old values stand.

@@ -55,6 +55,7 @@ pub struct Takeover {
 impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
     /// Finds now, and not when it is needed, what would keep this pipeline from running here.
     pub async fn new(pipeline: Pipeline, load: Load) -> Result<Self> {
+        anyhow::ensure!(!pipeline.has_units(), Invalid("a pipeline with many databases can't have a standby".into()));
         let folder = &pipeline.state;
         let mark = folder.lock()?.and_then(|lock| folder.stand_by(&lock).transpose()).transpose()?;
         let mark = mark.with_context(|| folder.in_use())?;

@@ -31,6 +31,9 @@ pub enum State {
 pub struct PartReport {
     #[serde(flatten)]
     pub part: Part,
+    /// In the report of many units: whose it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     pub state: State,
     pub cause: Option<String>,
     /// The cause with no row data in it.
@@ -51,10 +54,27 @@ impl PartReport {
         let (part, cause) = (PartKind::Table.named(&table.to_string()), Some(format!("{table}: {}", pause.cause)));
         PartReport {
             part,
+            unit: None,
             state: State::Paused,
             summary: cause.clone(),
             cause,
             remedy: Some(pause.remedy.clone()),
+            since: None,
+            next_try: None,
+            busy_since: None,
+            disowns_target: false,
+        }
+    }
+
+    /// For a part that can't say how it is.
+    pub fn of_problem(part: &Part, problem: &Problem) -> Self {
+        PartReport {
+            part: part.clone(),
+            unit: None,
+            state: State::Paused,
+            cause: Some(problem.detail.clone()),
+            summary: Some(problem.summary()),
+            remedy: None,
             since: None,
             next_try: None,
             busy_since: None,
@@ -105,6 +125,7 @@ pub struct Supervisor {
     parts: watch::Sender<BTreeMap<Part, Entry>>,
     ending: watch::Sender<Option<Ending>>,
     failure: Mutex<Option<anyhow::Error>>,
+    is_taken_over: Mutex<bool>,
     on_probation: Mutex<Vec<OnProbation>>,
     rollbacks: Mutex<Option<mpsc::UnboundedSender<Failure>>>,
 }
@@ -126,6 +147,7 @@ impl Supervisor {
             parts: watch::Sender::default(),
             ending: watch::Sender::default(),
             failure: Mutex::default(),
+            is_taken_over: Mutex::default(),
             on_probation: Mutex::default(),
             rollbacks: Mutex::default(),
         }
@@ -237,6 +259,7 @@ impl Supervisor {
     }
 
     fn exit(&self, part: &Part, problem: &Problem) {
+        *self.is_taken_over.lock() |= problem.cause == Cause::TakenOver;
         let hint = (!self.until_caught_up && problem.cause != Cause::TakenOver)
             .then(|| format!("With on-failure = \"pause\", only {part} would have stopped"));
         let lines = [Some(problem.to_string()), Some(problem.remedy(&self.label, part, true)), hint];
@@ -295,6 +318,10 @@ impl Supervisor {
         self.end(Ending::Stopped);
     }
 
+    pub fn is_taken_over(&self) -> bool {
+        *self.is_taken_over.lock()
+    }
+
     pub fn ending(&self) -> Option<Ending> {
         *self.ending.borrow()
     }
@@ -327,6 +354,7 @@ impl Supervisor {
             };
             PartReport {
                 part: part.clone(),
+                unit: None,
                 summary: problem.as_ref().map(Problem::summary),
                 remedy: problem
                     .as_ref()

@@ -16,6 +16,8 @@ use crate::plugin::{Code, Module, Plugin, Role};
 use crate::store::{Folder, Probation, Store, Version};
 
 const VERSIONS_KEPT: usize = 20;
+/// Ends the `by` of a version that got its state back.
+pub const WITH_STATE: &str = " with state";
 
 #[derive(Clone)]
 pub struct Loaded {
@@ -120,14 +122,14 @@ fn copy_of(folder: &Folder, hash: &str) -> PathBuf {
 impl Pipeline {
     /// With the plugins that a host would run, for commands that leave its state alone.
     pub fn with_swaps(mut self) -> Result<Self> {
-        let history = History::read(&Store::read_or_empty(&self.state)?, &self)?;
+        let history = History::read(&Store::read_or_empty(self.whole_state())?, &self)?;
         let swapped = |spec: &PluginSpec| {
             // Loading it reports a file that can't be read.
             let bytes = spec.code.read().ok()?;
             let version = history.in_force(&self, spec, &bytes)?;
             Some((
                 spec.name.clone(),
-                (code_of(&self.state, version, spec, &bytes), self.fill(&spec.name, &version.config)),
+                (code_of(self.whole_state(), version, spec, &bytes), self.fill(&spec.name, &version.config)),
             ))
         };
         let mut swaps: BTreeMap<_, _> = self.plugins().filter_map(|(spec, _)| swapped(spec)).collect();
@@ -239,6 +241,42 @@ impl History {
         Ok(LoadedPipeline { spec: pipeline, plugins })
     }
 
+    /// For a unit: takes the versions that the whole pipeline has. It keeps no file of its own.
+    pub fn follow(&mut self, whole: &LoadedPipeline, pipeline: Pipeline) -> Result<LoadedPipeline> {
+        let identity = |it: &Version| {
+            let code = it.bundled.clone().unwrap_or_else(|| it.hash.clone());
+            (code, it.config.clone(), it.instruction.clone(), it.by.clone(), it.probation)
+        };
+        let mut plugins = BTreeMap::new();
+        for (spec, roles) in pipeline.plugins() {
+            let Loaded { plugin, version } = &whole.plugins[&spec.name];
+            let plugin = spec.with(plugin.module.clone(), &plugin.config, roles)?;
+            let loaded = Loaded { plugin, version: version.clone() };
+            let newest = self.of(&spec.name).next().cloned();
+            if newest.as_ref().is_none_or(|newest| identity(newest) != identity(version)) {
+                if let Some(newest) = newest.filter(|_| version.by.ends_with(WITH_STATE)) {
+                    self.restores = Some((spec.name.clone(), newest.after));
+                }
+                self.add(&loaded);
+            }
+            plugins.insert(spec.name.clone(), loaded);
+        }
+        self.kept_before.clear();
+        Ok(LoadedPipeline { spec: pipeline, plugins })
+    }
+
+    /// The plugin that is to get back the state that its newest version found.
+    pub fn restored_plugin(&self) -> Option<&String> {
+        self.restores.as_ref().map(|(plugin, _)| plugin)
+    }
+
+    /// For the state file that units follow, which holds nothing else of a change.
+    pub fn commit(self, store: &Store, folder: &Folder) -> Result<()> {
+        let stored = self.store(store, folder, "").and_then(|unused| store.commit().map(|()| unused));
+        stored.inspect_err(|_| _ = store.roll_back())?.iter().for_each(|file| _ = std::fs::remove_file(file));
+        Ok(())
+    }
+
     /// With no `config`, it keeps the one that it has.
     pub fn swap(
         &mut self,
@@ -280,7 +318,7 @@ impl History {
         let by = if is_automatic { "automatic rollback" } else { "rollback" };
         let version = Version {
             instruction: instruction(spec, &pipeline.written_config(spec), &written),
-            by: if with_state { format!("{by} with state") } else { by.into() },
+            by: if with_state { format!("{by}{WITH_STATE}") } else { by.into() },
             probation: None,
             ..older.clone()
         };
@@ -379,7 +417,7 @@ impl History {
 }
 
 fn restore(pipeline: &Pipeline, spec: &PluginSpec, roles: &[Role], version: Version, written: &[u8]) -> Result<Loaded> {
-    let module: Arc<Module> = match code_of(&pipeline.state, &version, spec, written) {
+    let module: Arc<Module> = match code_of(pipeline.whole_state(), &version, spec, written) {
         // The file may have changed since it was hashed.
         code if code == spec.code => Module::compile(written, &code.to_string())?,
         code => code.load()?,

@@ -46,6 +46,7 @@ pub struct Writer {
     last_window: Instant,
     tidy_at: Option<Instant>,
     shrink_at: Option<Instant>,
+    only_drains: bool,
 }
 
 enum Woken {
@@ -81,6 +82,7 @@ impl Writer {
             last_window: Instant::now(),
             tidy_at: None,
             shrink_at: None,
+            only_drains: false,
             intake,
             setup,
             inbox,
@@ -103,6 +105,10 @@ impl Writer {
                 () = sleep_until(self.last_window + PATIENCE), if !self.waiting.is_empty() => Woken::Impatient,
             };
             let outcome = match woken {
+                Woken::Message(Some(Message::Drain)) => {
+                    self.only_drains = true;
+                    if matches!(self.reading, Reading::Unstarted) { Ok(()) } else { self.start() }
+                }
                 Woken::Message(message) => {
                     self.waiting.push_back(message.unwrap_or(Message::Finish));
                     Ok(())
@@ -139,6 +145,11 @@ impl Writer {
     }
 
     fn start(&mut self) -> Result<()> {
+        if self.only_drains {
+            self.tidy_at = Some(Instant::now());
+            self.supervisor.working(&self.intake.pipeline().spec.database());
+            return self.halt(Reading::Finished);
+        }
         // A plugin that fails again will say so.
         if let Reading::Halted(part) = &self.reading
             && *part != self.intake.pipeline().spec.database()
@@ -239,8 +250,8 @@ impl Writer {
         self.shrink_at.get_or_insert(Instant::now() + SHRINK_DELAY);
         if matches!(self.reading, Reading::Finished) && self.intake.outbox().is_delivered() {
             match self.intake.source()?.1.iter().any(|(_, request)| matches!(request, Request::Resync(_))) {
-                true => return self.restart(),
-                false => self.supervisor.end(Ending::CaughtUp),
+                true if !self.only_drains => return self.restart(),
+                _ => self.supervisor.end(Ending::CaughtUp),
             }
         }
         Ok(())
@@ -290,7 +301,7 @@ impl Writer {
                     self.intake.mark_stale(&copies, sequence, &reason, response);
                     let _ = reply.send(self.conclude(Ok(()))?);
                 }
-                Message::Finish => {}
+                Message::Drain | Message::Finish => {}
             }
         }
         Ok(())

@@ -32,6 +32,15 @@ impl Folder {
         self.0.join("plugins")
     }
 
+    /// Holds a state folder for each unit, where the pipeline has many.
+    fn units(&self) -> PathBuf {
+        self.0.join("units")
+    }
+
+    pub fn of_unit(&self, key: &str) -> Folder {
+        Folder(self.units().join(key))
+    }
+
     /// The copies that these versions need, by file name.
     pub(super) fn plugin_files(&self, versions: &[(String, Version)]) -> Result<Vec<(String, Vec<u8>)>> {
         let mut files = Vec::new();
@@ -61,7 +70,10 @@ impl Folder {
     pub fn contents(&self) -> Vec<PathBuf> {
         let files = ["state.db-wal", "state.db-shm", "state.db-journal", "lock", STANDBY, LEASE_HOLDER]
             .map(|name| self.0.join(name));
-        [self.database(), self.spill(), self.modules(), self.replaced()].into_iter().chain(files).collect()
+        [self.database(), self.spill(), self.modules(), self.replaced(), self.units()]
+            .into_iter()
+            .chain(files)
+            .collect()
     }
 
     /// Creates the folder. None where a running host holds it.

@@ -24,6 +24,9 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// The fact that only the state file of a pipeline with many units has.
+pub const UNITS: &str = "units";
+
 /// Writes gather in one transaction until `commit`.
 pub struct Store {
     db: Connection,

@@ -50,5 +50,6 @@ mod support;
 mod swaps;
 mod takeover;
 mod templates;
+mod tenants;
 mod types;
 mod verify;

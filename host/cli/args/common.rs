@@ -15,6 +15,9 @@ pub struct PipelineArgs {
     /// Overrides a key, as source.port=1444 or plugin.NAME.config.mode=hash
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub overrides: Vec<String>,
+    /// Only this one of the pipeline's databases
+    #[arg(long, value_name = "NAME")]
+    pub database: Option<String>,
 }
 
 impl PipelineArgs {
@@ -25,6 +28,12 @@ impl PipelineArgs {
     /// How another command would name it.
     pub fn label(&self) -> String {
         crate::text::shell_word(&self.pipeline.display().to_string())
+    }
+
+    /// For commands that can't be for only one database.
+    pub fn require_whole(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.database.is_none(), Invalid(crate::admin::FOR_ALL.into()));
+        Ok(())
     }
 
     /// For commands that only reach a pipeline's state, where any other override would be ignored.

@@ -23,7 +23,7 @@ use crate::store::Store;
 pub const RESYNC_AT_START: &str = "resync-stale-at-start";
 
 /// An empty list means all.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
     Resync(Resync),
@@ -44,6 +44,27 @@ pub enum Command {
 }
 
 impl Command {
+    /// False where it names what only one unit has.
+    pub fn suits_every_unit(&self) -> bool {
+        match self {
+            Command::Resync(_) | Command::Resnapshot { .. } | Command::ReplaceState { file: None, .. } => true,
+            Command::Replay(ids) | Command::Drop(ids) => ids.is_empty(),
+            Command::ReplaceState { .. } | Command::Repair(_) | Command::Verified(_) => false,
+        }
+    }
+
+    /// What each unit answered, under its name. It is an error if any answer is, though the others stand.
+    pub fn gather(answers: Vec<(String, Result<String>)>) -> Result<String> {
+        let failed = answers.iter().filter(|(_, answer)| answer.is_err()).count();
+        let lines = answers.iter().flat_map(|(unit, answer)| {
+            let text = answer.as_ref().map_or_else(|error| format!("failed: {error:#}"), Clone::clone);
+            text.lines().map(|line| format!("{unit}: {line}")).collect::<Vec<_>>()
+        });
+        let text = lines.collect::<Vec<_>>().join("\n");
+        anyhow::ensure!(failed == 0, "it failed in {failed} of {}\n{text}", answers.len());
+        Ok(text)
+    }
+
     /// None where the ledger, as it was before the comparisons, already says what they do.
     pub fn verified(ledger: &Ledger, comparisons: &[Comparison]) -> Option<Self> {
         let news = |comparison: &Comparison| {

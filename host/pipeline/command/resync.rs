@@ -12,7 +12,7 @@ use crate::pipeline::{paused_tables, source_state};
 use crate::source::{self, Request, Resnapshot};
 use crate::store::Store;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Resync {
     /// As the source or the plugins name them.
     pub tables: Vec<String>,

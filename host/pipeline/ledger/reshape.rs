@@ -28,6 +28,9 @@ pub enum StepKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub kind: StepKind,
+    /// In the plan of many units: whose it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     pub sink: Option<String>,
     pub table: Option<String>,
     pub detail: String,
@@ -35,11 +38,11 @@ pub struct Step {
 
 impl Step {
     pub fn of_copy(kind: StepKind, (sink, table): &CopyId, detail: impl Into<String>) -> Self {
-        Step { kind, sink: Some(sink.clone()), table: Some(table.clone()), detail: detail.into() }
+        Step { kind, unit: None, sink: Some(sink.clone()), table: Some(table.clone()), detail: detail.into() }
     }
 
     pub fn general(kind: StepKind, detail: impl Into<String>) -> Self {
-        Step { kind, sink: None, table: None, detail: detail.into() }
+        Step { kind, unit: None, sink: None, table: None, detail: detail.into() }
     }
 }
 

@@ -23,6 +23,9 @@ pub enum Verdict {
 
 #[derive(Serialize, Default)]
 pub struct Comparison {
+    /// Where the pipeline has many units: whose it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     pub sink: String,
     /// With `table`, the name that the plugins gave it.
     pub schema: String,

@@ -18,7 +18,7 @@ use crate::source::Request;
 const KEYS_A_REPAIR: usize = 200;
 
 /// Keys of one source table, to send again to one sink.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Repair {
     sink: String,
     source: SourceTable,

@@ -7,6 +7,7 @@ mod bookmark;
 mod catalog;
 mod changes;
 mod clock;
+mod databases;
 mod driver;
 mod engine;
 mod faults;
@@ -41,6 +42,7 @@ mod watch;
 
 pub use bookmark::{Bookmark, Located, locate};
 pub use clock::named_zone;
+pub use databases::Databases;
 pub use engine::Engine;
 pub use live::{LeaseRow, LeaseTable};
 pub use options::{

@@ -4,6 +4,7 @@ mod operator;
 mod proxy;
 mod replica;
 mod target;
+mod tenants;
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,7 @@ pub use proxy::Proxy;
 pub use replica::{Replica, Writers};
 pub use serde_json::{Value, json};
 pub use target::{Target, all_hold, each_target};
+pub use tenants::{KEYED_BY_DATABASE, Tenants, unit};
 
 pub const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, name nvarchar(50), qty int)";
 pub const FILE_SINK: &str = "[[sink]]\nuse = 'file'\nallow.dir = 'out'\n";
