@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use super::problem::{Cause, Problem};
 use super::spec::Pipeline;
@@ -67,7 +68,7 @@ impl ReaderSetup {
     }
 
     fn spawn(&self, source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> JoinHandle<Read> {
-        tokio::spawn(self.clone().supervise(source, pipeline, windows))
+        tokio::spawn(self.clone().supervise(source, pipeline, windows).in_current_span())
     }
 
     async fn supervise(self, mut source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> Read {

@@ -1,11 +1,15 @@
 //! What a worker refuses, since Kafka keeps order only for each key.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use super::ledger::{Layout, Ledger};
+use super::chain::Chain;
+use super::ledger::{CopyReport, CopyState, Layout, Ledger};
 use super::spec::{Invalid, Pipeline};
+use super::stage::{Mode, Withheld};
 use super::versions::LoadedPipeline;
 use crate::event::Batch;
+use crate::source::kafka::{self, Sampled, Unreachable};
+use crate::source::{Finding, Level, Survey};
 
 /// How a worker's copy is mended.
 pub const SEND_AGAIN: &str = "A worker can't resync. Have the topic's writer send the table again";
@@ -18,6 +22,64 @@ impl Pipeline {
             Some(_) => bail!(Invalid(format!("{command} needs SQL Server, and this pipeline is a worker on Kafka"))),
             None => Ok(()),
         }
+    }
+}
+
+/// Looks at the topics, and tries the plugins on their tables. It blocks.
+pub async fn examine(pipeline: &Pipeline) -> Result<Sampled> {
+    let mut sampled = kafka::survey(pipeline.kafka.as_ref().context("its source is not Kafka")?)?;
+    // No one partition can tell that a table's name is misspelt, which would let its rows past a mask.
+    let named = async {
+        let mut chain = Chain::detached(&pipeline.clone().with_swaps()?.stages, Mode::Trial)?.started().await?;
+        chain.announce(&sampled.survey.schemas, &[], &pipeline.sinks).await
+    };
+    match named.await.err().filter(|error| !error.is::<Withheld>()) {
+        Some(error) if sampled.has_all_tables => sampled.survey.problems.push(format!("{error:#}")),
+        Some(error) => sampled.survey.warnings.push(format!("going by the topics' newest messages, {error:#}")),
+        None => {}
+    }
+    Ok(sampled)
+}
+
+pub async fn admit_reload(new: &Pipeline, old: &Pipeline) -> Result<()> {
+    let group = |pipeline: &Pipeline| pipeline.kafka.as_ref().map(|kafka| kafka.group.clone());
+    if group(new) != group(old) {
+        bail!(Invalid("`connector` and `group` change only with a restart".into()));
+    }
+    match examine(new).await {
+        // Brokers that are down anyway are no reason to refuse.
+        Err(error) if error.is::<Unreachable>() && new.source_digest == old.source_digest => Ok(()),
+        examined => examined?.refusal(),
+    }
+}
+
+/// For `check`: what the source has to say, and its tables where it could be asked.
+pub async fn check_worker(pipeline: &Pipeline) -> (Vec<Finding>, Option<Survey>) {
+    let finding = |level: Level| move |message: String| Finding { level, message };
+    let Sampled { mut survey, topics, .. } = match examine(pipeline).await {
+        Ok(sampled) => sampled,
+        Err(error) => return (vec![finding(Level::Error)(format!("{error:#}"))], None),
+    };
+    let summary = format!(
+        "Kafka answers. Topics: {}; partitions: {}; tables in their newest messages: {}",
+        topics.len(),
+        topics.values().sum::<i32>(),
+        survey.schemas.len()
+    );
+    let mut findings = vec![finding(Level::Ok)(summary)];
+    findings.extend(survey.warnings.drain(..).map(finding(Level::Warning)));
+    findings.extend(survey.problems.drain(..).map(finding(Level::Error)));
+    (findings, Some(survey))
+}
+
+/// Its ledger knows one partition, and only since this worker was given it.
+pub fn describe(copy: &mut CopyReport) {
+    match copy.state {
+        CopyState::Unverified => {
+            (copy.reason, copy.remedy) = (Some("a worker sees only a part of it".into()), None);
+        }
+        CopyState::Stale => (copy.position, copy.remedy) = (None, Some(SEND_AGAIN.into())),
+        _ => {}
     }
 }
 

@@ -133,7 +133,7 @@ impl Store {
         for table in ["outbox", "entry_facts", "sinks", "tables", "copies", "requests"] {
             self.write(&format!("DELETE FROM {table}"), [])?;
         }
-        self.write("DELETE FROM facts WHERE name IN ('stream', 'sinks-ahead', 'merges')", []).map(drop)
+        self.write("DELETE FROM facts WHERE name IN ('sinks-ahead', 'merges')", []).map(drop)
     }
 
     /// `by` must be more than the outbox has entries.

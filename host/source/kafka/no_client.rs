@@ -61,6 +61,10 @@ impl Member {
         match self.0 {}
     }
 
+    pub fn close(self) {
+        match self.0 {}
+    }
+
     pub fn commit(&self, _: &[(Partition, i64)]) -> Result<()> {
         match self.0 {}
     }

@@ -48,6 +48,12 @@ impl Options {
         ("partition.assignment.strategy", "cooperative-sticky"),
     ];
 
+    /// Whether a member of the group would be the same under both.
+    pub fn joins_as(&self, other: &Options) -> bool {
+        let patterns = |options: &Options| Vec::from_iter(options.patterns.iter().map(Regex::to_string));
+        (&self.properties, &self.topics, patterns(self)) == (&other.properties, &other.topics, patterns(other))
+    }
+
     /// Those that are listed, and those of the cluster's that match. Kafka's own begin with two underscores.
     pub fn choose(&self, existing: Vec<String>) -> Vec<String> {
         let matches = |topic: &String| !topic.starts_with("__") && self.patterns.iter().any(|one| one.is_match(topic));

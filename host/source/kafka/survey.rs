@@ -78,6 +78,10 @@ pub fn survey(options: &Options) -> Result<Sampled> {
 }
 
 impl Sampled {
+    pub fn refusal(&self) -> Result<()> {
+        if self.survey.problems.is_empty() { Ok(()) } else { Err(anyhow!(self.survey.problems.join("\n"))) }
+    }
+
     /// Returns how many tables the messages showed.
     fn enter(&mut self, topic: &str, partitions: Vec<Vec<Received>>, options: &Options) -> usize {
         let (mut tables, mut unreadable) = (BTreeMap::<i32, Batch>::new(), Vec::new());

@@ -50,7 +50,7 @@ impl ConsumerContext for Listener {
     }
 }
 
-/// Every call blocks. Dropping the last clone leaves the group.
+/// Every call blocks.
 #[derive(Clone)]
 pub struct Member {
     consumer: Arc<BaseConsumer<Listener>>,
@@ -85,8 +85,18 @@ impl Member {
         Ok(())
     }
 
+    /// Makes `attend` return.
     pub fn leave(&self) {
         self.is_leaving.store(true, Ordering::Relaxed);
+    }
+
+    /// Leaves the group, so that the others need not wait for its session to end.
+    pub fn close(self) {
+        if self.consumer.close_queue().is_ok() {
+            while !self.consumer.closed() {
+                self.consumer.poll(Duration::from_millis(20));
+            }
+        }
     }
 
     /// The brokers refuse it from a member that has been put out of the group.
