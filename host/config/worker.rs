@@ -36,7 +36,9 @@ pub fn read(section: &mut Section) -> Result<Option<(kafka::Options, Json)>> {
         return Err(section.missing("topics"));
     }
     let names_brokers = |given: &std::collections::BTreeMap<String, String>| {
-        ["bootstrap.servers", "metadata.broker.list"].iter().any(|name| given.get(*name).is_some_and(|it| !it.is_empty()))
+        ["bootstrap.servers", "metadata.broker.list"]
+            .iter()
+            .any(|name| given.get(*name).is_some_and(|it| !it.is_empty()))
     };
     let missing = if properties.is_some() { "brokers.bootstrap.servers" } else { "brokers" };
     let options = kafka::Options {

@@ -199,7 +199,8 @@ impl Candidate {
             );
         }
         let is_partition = self.pipeline.spec.kafka.as_ref().is_some_and(|kafka| kafka.partition.is_some());
-        if let Some(sink) = sinks.iter().filter(is_new).find(|sink| is_partition && sink.start == Some(Start::Snapshot)) {
+        if let Some(sink) = sinks.iter().filter(is_new).find(|sink| is_partition && sink.start == Some(Start::Snapshot))
+        {
             bail!("a worker goes back for the new sink {} only when it is restarted", sink.plugin.name);
         }
         for (name, progress) in
@@ -239,7 +240,8 @@ impl Candidate {
             if matches!(mode, Mode::Trial) {
                 plugin = unmetered(&plugin);
                 // The samples got past the old version, so a new one that sets any aside is worth refusing.
-                spec.on_error = if self.old.is_some() && self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
+                spec.on_error =
+                    if self.old.is_some() && self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
             }
             Ok(Stage::new(spec, plugin, self.restored_state(name).unwrap_or(&states[name]).clone(), mode.clone()))
         };

@@ -60,7 +60,8 @@ impl Tracker {
     /// Keeps a window's rows from the sinks that hold them already.
     pub fn skip(&self, pipeline: &LoadedPipeline, outputs: &mut [Batch]) {
         // A partition's truncate has a place in its stream, as its rows do.
-        let is_held = |batch: &Batch| batch.notice.is_none_or(|it| it == Notice::Truncate && pipeline.spec.kafka.is_some());
+        let is_held =
+            |batch: &Batch| batch.notice.is_none_or(|it| it == Notice::Truncate && pipeline.spec.kafka.is_some());
         for sink in self.now.ahead.keys() {
             let rows = outputs.iter_mut().filter(|batch| is_held(batch));
             rows.for_each(|batch| exclude(batch, sink, &pipeline.spec.sinks));

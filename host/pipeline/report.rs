@@ -213,7 +213,10 @@ impl Report {
         });
         let view = View::read(store)?;
         let mut copies = view.report(label, |sink| progress.get(sink).map_or(0, |progress| progress.delivered));
-        copies.iter_mut().filter(|_| state.stream.as_ref().is_some_and(|it| it.is_partition)).for_each(worker::describe);
+        copies
+            .iter_mut()
+            .filter(|_| state.stream.as_ref().is_some_and(|it| it.is_partition))
+            .for_each(worker::describe);
         let newest: BTreeMap<_, _> = store.versions()?.into_iter().rev().collect();
         let sink = |(name, progress): (&String, &crate::store::Progress)| SinkReport {
             name: name.clone(),

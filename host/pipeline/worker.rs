@@ -123,10 +123,9 @@ fn unfit(schema: &Batch, old_key: Option<&[String]>) -> Option<String> {
     let holds_own = own.iter().all(|name| key.contains(name) && !schema.rewritten.contains(name));
     match old_key {
         _ if key.is_empty() || own.is_empty() => Some(format!("it has no key. Give it one {ELSEWHERE}")),
-        _ if (schema.key_declared || schema.is_feed && key != own) && !holds_own => Some(format!(
-            "a plugin gives it a new key, which lacks its own ({}). Do that {ELSEWHERE}",
-            own.join(", ")
-        )),
+        _ if (schema.key_declared || schema.is_feed && key != own) && !holds_own => {
+            Some(format!("a plugin gives it a new key, which lacks its own ({}). Do that {ELSEWHERE}", own.join(", ")))
+        }
         Some(old) if old != key => Some(format!(
             "its key went from ({}) to ({}). Load it afresh, from a new topic into a new table",
             old.join(", "),

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::OwnedMessage;
@@ -16,7 +18,7 @@ pub struct Kafka {
     pub brokers: String,
     /// Keeps this test's topics from any other's.
     pub prefix: String,
-    _mock: Option<MockCluster<'static, DefaultProducerContext>>,
+    mock: Option<MockCluster<'static, DefaultProducerContext>>,
 }
 
 impl Kafka {
@@ -25,7 +27,7 @@ impl Kafka {
         let (mock, prefix) = (real.is_none().then(|| MockCluster::new(1).unwrap()), format!("t{}", fastrand::u32(..)));
         // The mock has no CreateTopics.
         mock.iter().for_each(|mock| mock.create_topic(&format!("{prefix}-receipts"), 1, 1).unwrap());
-        Kafka { brokers: real.unwrap_or_else(|| mock.as_ref().unwrap().bootstrap_servers()), prefix, _mock: mock }
+        Kafka { brokers: real.unwrap_or_else(|| mock.as_ref().unwrap().bootstrap_servers()), prefix, mock }
     }
 
     pub fn sink(&self) -> String {
@@ -33,6 +35,42 @@ impl Kafka {
         format!(
             "debezium.topic.prefix = '{prefix}'\n[[sink]]\nname = '{prefix}'\nuse = 'kafka'\nallow.kafka = {{ bootstrap.servers = '{brokers}', compression.type = 'gzip' }}\nconfig.receipt-topic = '{prefix}-receipts'\n"
         )
+    }
+
+    fn admin(&self) -> (AdminClient<DefaultClientContext>, AdminOptions) {
+        let options = AdminOptions::new().operation_timeout(Some(Duration::from_secs(30)));
+        (ClientConfig::new().set("bootstrap.servers", &self.brokers).create().unwrap(), options)
+    }
+
+    pub fn create(&self, topic: &str, partitions: i32) {
+        if let Some(mock) = &self.mock {
+            return mock.create_topic(topic, partitions, 1).unwrap();
+        }
+        let ((admin, options), wanted) = (self.admin(), NewTopic::new(topic, partitions, TopicReplication::Fixed(1)));
+        futures_executor::block_on(admin.create_topics([&wanted], &options)).unwrap().remove(0).unwrap();
+    }
+
+    /// The mock can't, so another takes its place, at another address.
+    pub fn delete(&mut self, topic: &str) {
+        if self.mock.is_some() {
+            return *self = Kafka { prefix: self.prefix.clone(), ..Kafka::start() };
+        }
+        let (admin, options) = self.admin();
+        futures_executor::block_on(admin.delete_topics(&[topic], &options)).unwrap().remove(0).unwrap();
+    }
+
+    /// Removes the first partition's messages before this offset, which is its end, as retention would.
+    pub fn expire(&self, topic: &str, end: i64) {
+        // The mock keeps 5 MB, and a worker passes over a heartbeat.
+        if self.mock.is_some() {
+            let schema = json!({"type": "struct", "name": "io.debezium.connector.common.Heartbeat"});
+            let beat = json!({"schema": schema, "payload": {"padding": "x".repeat(900_000)}}).to_string();
+            let writer = Debezium::new(&self.brokers, topic);
+            return (0..7).for_each(|_| writer.raw(0, None, Some(beat.clone())));
+        }
+        let ((admin, options), mut list) = (self.admin(), TopicPartitionList::new());
+        list.add_partition_offset(topic, 0, Offset::Offset(end)).unwrap();
+        futures_executor::block_on(admin.delete_records(&list, &options)).unwrap();
     }
 
     /// Each message's partition, key and value, in partition order.

@@ -53,3 +53,5 @@ mod templates;
 mod tenants;
 mod types;
 mod verify;
+mod worker_faults;
+mod workers;

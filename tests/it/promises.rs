@@ -233,6 +233,10 @@ fn released_recording_still_plays() {
 /// `tail` reads the file and starts its filters and transforms, then finds no server.
 #[track_caller]
 fn loads(job: &Job, file: &str, label: &str) {
+    if std::fs::read_to_string(job.path(file)).unwrap().contains("connector = \"kafka\"") {
+        job.cli(&["tail", file]).fails(2, &["worker on Kafka"]);
+        return;
+    }
     let port = format!("port={}", closed_port());
     let endpoint = format!("entra.endpoint=http://127.0.0.1:{}", closed_port());
     let mut command =

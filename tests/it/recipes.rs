@@ -129,6 +129,23 @@ fn kafka_gets_debeziums_json_from_the_recipe_and_from_the_imported_connector() {
 }
 
 #[test]
+fn kafka_worker_keeps_a_masked_copy_of_what_the_kafka_recipe_sends() {
+    let (db, kafka, worker) = (shop(), Kafka::start(), Job::offline());
+    let ours = |name: &str| {
+        let text =
+            example(name).replace("localhost:9092", &kafka.brokers).replace("\"erp", &format!("\"{}", kafka.prefix));
+        text.replace(".shop.", &format!(".{}.", db.name)).replace("\"warehouse\"", &format!("'{}'", kafka.prefix))
+    };
+    let receipts = format!("config.receipt-topic = '{}-receipts'", kafka.prefix);
+    recipe(&db, &(ours("kafka.toml") + &receipts)).catch_up();
+    let server = Regex::new(r#""postgres://.*""#).unwrap();
+    worker.write("p.toml", &*server.replace(&ours("kafka-worker.toml"), "'sqlite://copy.db'"));
+    worker.cli(&["check", "p.toml"]).ok();
+    worker.catch_up();
+    assert_eq!(Target::sqlite(&worker).run("SELECT name, email, total FROM customers, orders"), ["Ada|***|19.90"]);
+}
+
+#[test]
 fn kafka_avro_registers_its_envelope() {
     let registry = Registry::start();
     let address = format!("reader:hush@{}", registry.address);

@@ -164,7 +164,9 @@ impl Decoder {
             Some(header) => self.shape(header, || Shape::of_header(header))?,
             None => {
                 let fits = |(shape, name): &&(Arc<Shape>, _)| *name == schema_name && shape.empty.table.key == columns;
-                let [(only, _)] = self.latest.values().filter(fits).collect::<Vec<_>>()[..] else { bail!(UnknownTable) };
+                let [(only, _)] = self.latest.values().filter(fits).collect::<Vec<_>>()[..] else {
+                    bail!(UnknownTable)
+                };
                 only.clone()
             }
         };

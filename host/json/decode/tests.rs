@@ -90,7 +90,11 @@ fn logical_types_of_other_databases_keep_their_values() {
         (named("int64", "time.MicroTime"), json!(86_399_999_999_i64), "time(6) 23:59:59.999999"),
         (named("int64", "time.MicroTimestamp"), json!(-1), "timestamp(6) 1969-12-31T23:59:59.999999"),
         (named("string", "time.IsoTimestamp"), json!("2024-02-29T01:02:03Z"), "timestamp(6) 2024-02-29T01:02:03"),
-        (named("string", "time.ZonedTimestamp"), json!("2024-01-01T00:00:00.5Z"), "timestamp-tz(6) 2024-01-01T00:00:00.5Z"),
+        (
+            named("string", "time.ZonedTimestamp"),
+            json!("2024-01-01T00:00:00.5Z"),
+            "timestamp-tz(6) 2024-01-01T00:00:00.5Z",
+        ),
         (named("string", "time.ZonedTime"), json!("10:15:30Z"), "text 10:15:30Z"),
         (named("int32", "time.Year"), json!(2155), "int64 2155"),
         (named("string", "data.Uuid"), json!(uuid.to_lowercase()), &format!("uuid {uuid}")),
@@ -151,13 +155,15 @@ fn what_postgresql_did_not_log_is_unavailable_and_a_lone_tombstone_deletes() {
 
 #[test]
 fn own_messages_keep_unavailable_values_apart_from_nulls_and_from_the_placeholders_text() {
-    let text = format!(r#"{{"op":"u","before":{{"id":1,"n":null,"t":"a"}},"after":{{"id":1,"n":2,"t":"{PLACEHOLDER}x"}}}}"#);
+    let text =
+        format!(r#"{{"op":"u","before":{{"id":1,"n":null,"t":"a"}},"after":{{"id":1,"n":2,"t":"{PLACEHOLDER}x"}}}}"#);
     let mut batch = crate::json::read_events(&text).unwrap().remove(0);
     Arc::make_mut(&mut batch.table).key = vec!["id".into()];
     batch.reduce_to_key(|row| row == 0);
     let (placeholder, style) = (format!("{PLACEHOLDER}x"), Style { debezium_keys: false, registry: false });
     let decode = |type_headers: bool| {
-        let json = crate::json::Json { type_headers, value_schemas: true, placeholder: placeholder.clone(), ..<_>::default() };
+        let json =
+            crate::json::Json { type_headers, value_schemas: true, placeholder: placeholder.clone(), ..<_>::default() };
         let messages = json.convert(&batch, 0, style).unwrap().messages;
         let (only, bytes) = (&messages.list[0], |span| messages.bytes(span).map(Vec::from));
         let headers = only.extras.clone().unwrap_or_default().headers;

@@ -215,7 +215,10 @@ impl Chain {
         paused: &[TableName],
         sinks: &[SinkSpec],
     ) -> Result<Vec<Announced>> {
-        self.stages.iter().filter(|_| !self.sees_only_some).try_for_each(|stage| require_sources(&stage.spec, schemas, paused))?;
+        self.stages
+            .iter()
+            .filter(|_| !self.sees_only_some)
+            .try_for_each(|stage| require_sources(&stage.spec, schemas, paused))?;
         let all = schemas.iter().map(|batch| Announced { batch: batch.clone(), passed: Vec::new() }).collect();
         let mut outputs = self.announce_branch(&None, all, paused).await?;
         for sink in sinks.iter().filter(|_| paused.is_empty() && !self.sees_only_some) {

@@ -56,7 +56,13 @@ pub async fn read(pipeline: &LoadedPipeline, note: &Note) -> Result<Vec<Reading>
 /// Writes this epoch into the receipt, after which no earlier host can commit there. Returns the new receipt.
 ///
 /// All else in it stays, unless it is given a `position`, so a recovery that is cut short can be made again.
-pub async fn claim(pipeline: &LoadedPipeline, sink: &str, reading: &Reading, epoch: u32, position: Option<Position>) -> Result<Option<String>> {
+pub async fn claim(
+    pipeline: &LoadedPipeline,
+    sink: &str,
+    reading: &Reading,
+    epoch: u32,
+    position: Option<Position>,
+) -> Result<Option<String>> {
     if !reading.is_tracked {
         return Ok(None);
     }

@@ -129,7 +129,8 @@ struct Session<'a> {
 impl Session<'_> {
     async fn run(units: &Arc<Units>) -> Result<()> {
         let options = || units.pipeline().spec.with_fresh_secrets().kafka.context("its source is not Kafka");
-        let (joined, (tell, mut rebalances), (done, mut gone)) = (options()?, mpsc::unbounded_channel(), oneshot::channel());
+        let (joined, (tell, mut rebalances), (done, mut gone)) =
+            (options()?, mpsc::unbounded_channel(), oneshot::channel());
         let mut session = Session { units, member: kafka::Member::new(&joined, tell)?, held: BTreeMap::new() };
         let (member, own, told) = (session.member.clone(), joined.clone(), units.clone());
         std::thread::Builder::new().name("group".into()).spawn(move || {
@@ -175,7 +176,10 @@ impl Session<'_> {
     fn take(&mut self, partitions: Vec<Partition>) -> Result<()> {
         for partition in partitions {
             if self.held.insert(partition.clone(), None).is_none() && !self.units.add(Arc::new(partition.clone())) {
-                return Err(anyhow!("{} differs from another topic only by case. Give it a group of its own", partition.topic));
+                return Err(anyhow!(
+                    "{} differs from another topic only by case. Give it a group of its own",
+                    partition.topic
+                ));
             }
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::{databases, partitions};
 use super::set::{Units, blocking};
+use super::{databases, partitions};
 use crate::pipeline::candidate::Instruction;
 use crate::pipeline::change::{REFUSED, Swapped};
 use crate::pipeline::command::Command;

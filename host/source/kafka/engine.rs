@@ -147,7 +147,8 @@ impl Reading {
                 self.windows.add(message.offset, event);
             }
             Err(why) => {
-                let why = format!("the message at offset {} of {} can't be used: {why:#}", message.offset, self.partition);
+                let why =
+                    format!("the message at offset {} of {} can't be used: {why:#}", message.offset, self.partition);
                 if self.options.stops_at_unreadable {
                     bail!("{why}\nTo set such messages aside, put on-error = \"dead-letter\" in [source]");
                 }

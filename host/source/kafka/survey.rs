@@ -100,9 +100,9 @@ impl Sampled {
         }
         let (survey, count) = (&mut self.survey, tables.len());
         match unreadable.iter().find(|error| error.is::<Untyped>()).or(unreadable.last()) {
-            Some(why) if tables.is_empty() && (why.is::<Untyped>() || options.stops_at_unreadable) => survey
-                .problems
-                .push(format!("the topic {topic} can't be read. Of one of its newest messages: {why:#}")),
+            Some(why) if tables.is_empty() && (why.is::<Untyped>() || options.stops_at_unreadable) => {
+                survey.problems.push(format!("the topic {topic} can't be read. Of one of its newest messages: {why:#}"))
+            }
             Some(why) => survey.warnings.push(format!("the topic {topic} has a message that can't be read: {why:#}")),
             None => {}
         }

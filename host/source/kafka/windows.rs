@@ -132,7 +132,8 @@ impl Windows {
 fn as_row(partition: &Partition, message: &Received) -> Batch {
     fn cell(bytes: &Option<Vec<u8>>) -> (DataType, Value<'_>) {
         let Some(bytes) = bytes else { return (DataType::Bytes, Value::Null) };
-        std::str::from_utf8(bytes).map_or((DataType::Bytes, Value::Bytes(bytes)), |text| (DataType::Text, Value::Text(text)))
+        std::str::from_utf8(bytes)
+            .map_or((DataType::Bytes, Value::Bytes(bytes)), |text| (DataType::Text, Value::Text(text)))
     }
     let headers = message.headers.iter().map(|(name, value)| (name, String::from_utf8_lossy(value)));
     let headers = serde_json::json!(Vec::from_iter(headers)).to_string();

@@ -90,7 +90,15 @@ pub struct StreamState {
 impl StreamState {
     pub fn unplaced(database: &str) -> Self {
         let (cursor, departed, stops) = (Cursor::After(Lsn::ZERO), Vec::new(), Vec::new());
-        StreamState { database: database.into(), cursor, anchor: None, recovery_fork: None, departed, stops, is_partition: false }
+        StreamState {
+            database: database.into(),
+            cursor,
+            anchor: None,
+            recovery_fork: None,
+            departed,
+            stops,
+            is_partition: false,
+        }
     }
 
     /// For people to read.

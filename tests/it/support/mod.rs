@@ -5,6 +5,7 @@ mod proxy;
 mod replica;
 mod target;
 mod tenants;
+mod worker;
 
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ pub use replica::{Replica, Writers};
 pub use serde_json::{Value, json};
 pub use target::{Target, all_hold, each_target};
 pub use tenants::{KEYED_BY_DATABASE, Tenants, unit};
+pub use worker::Debezium;
 
 pub const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, name nvarchar(50), qty int)";
 pub const FILE_SINK: &str = "[[sink]]\nuse = 'file'\nallow.dir = 'out'\n";

@@ -54,7 +54,9 @@ fn failure(error: KafkaError) -> anyhow::Error {
     use RDKafkaErrorCode::*;
     match (&error, error.rdkafka_error_code()) {
         // Its own text would quote the value, which may be a password.
-        (KafkaError::ClientConfig(_, _, key, _), _) => anyhow!("brokers: librdkafka doesn't accept {key}, or its value"),
+        (KafkaError::ClientConfig(_, _, key, _), _) => {
+            anyhow!("brokers: librdkafka doesn't accept {key}, or its value")
+        }
         (KafkaError::ClientCreation(why), _) => anyhow!("brokers: {why}"),
         (KafkaError::MessageConsumptionFatal(_), _)
         | (_, Some(TopicAuthorizationFailed | GroupAuthorizationFailed | InvalidGroupId | InvalidTopic))
@@ -150,7 +152,9 @@ impl Client {
         use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, Resolve};
         match self.0.poll(patience) {
             Some(Ok(message)) => Ok(Polled::Message(received(&message))),
-            Some(Err(KafkaError::PartitionEOF(_))) => Ok(Polled::End(first_offset(self.0.position().map_err(failure)?))),
+            Some(Err(KafkaError::PartitionEOF(_))) => {
+                Ok(Polled::End(first_offset(self.0.position().map_err(failure)?)))
+            }
             // It connects again by itself, and the next question finds out if it can't.
             None | Some(Err(KafkaError::MessageConsumption(AllBrokersDown | BrokerTransportFailure | Resolve))) => {
                 Ok(Polled::Nothing)
