@@ -72,7 +72,9 @@ fn each_value_that_debezium_wrote_is_written_back_the_same() {
         let batch = Decoder::new(PLACEHOLDER).decode(&message(Json::Null, value));
         let messages = crate::json::Json::default().messages(&batch.context(sample.clone()).unwrap().unwrap(), 0);
         let written: Json = serde_json::from_slice(messages.bytes(&messages.list[0].value).unwrap()).unwrap();
-        assert_eq!(written["after"]["v"], sample["json"], "{sample}");
+        // Java can write more digits than a float needs.
+        let exact = |json: &Json| if sample["sql_type"] == "real" { json!(json.as_f64().unwrap() as f32) } else { json.clone() };
+        assert_eq!(exact(&written["after"]["v"]), exact(&sample["json"]), "{sample}");
         count += 1;
     }
     assert!(count > 100, "{count}");

@@ -40,7 +40,7 @@ impl Host {
 
 /// Writes one topic as Debezium's connector for PostgreSQL would, for the table `item`.
 pub struct Debezium {
-    producer: BaseProducer,
+    pub producer: BaseProducer,
     pub topic: String,
     /// Each column's Connect type and name. The first is the key.
     pub columns: Vec<(&'static str, &'static str)>,
