@@ -234,7 +234,8 @@ pub fn kafka(value: Value) -> BTreeMap<String, String> {
             Value::Array(items) => {
                 work.push((path, items.into_iter().map(scalar).collect::<Vec<_>>().join(",").into()))
             }
-            one => _ = properties.insert(path.unwrap_or("bootstrap.servers".into()), scalar(one)),
+            // The last is met first, and `--set` puts its value last.
+            one => _ = properties.entry(path.unwrap_or("bootstrap.servers".into())).or_insert(scalar(one)),
         }
     }
     properties
