@@ -5,12 +5,13 @@ use axum::http::header;
 use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ("/page/actions.js", SCRIPT, include_str!("page/actions.js")),
     ("/page/charts.js", SCRIPT, include_str!("page/charts.js")),
+    ("/page/databases.js", SCRIPT, include_str!("page/databases.js")),
     ("/page/dom.js", SCRIPT, include_str!("page/dom.js")),
     ("/page/format.js", SCRIPT, include_str!("page/format.js")),
     ("/page/host.js", SCRIPT, include_str!("page/host.js")),

@@ -115,6 +115,7 @@ pub fn encode(report: &Report) -> Result<String> {
     let Some(units) = &report.units else { return Ok(TextEncoder::new().encode_to_string(&gather(report)?)?) };
     let whole = Metrics::new(&report.name, None)?;
     whole.one("units", "How many databases the host has", Some(units.len() as f64))?;
+    whole.one("all_healthy", "Whether /health passes", Some(report.health.is_good().into()))?;
     let mut families = BTreeMap::<String, MetricFamily>::new();
     for mut family in units.iter().map(gather).collect::<Result<Vec<_>>>()?.concat().into_iter().chain(whole.0.gather())
     {

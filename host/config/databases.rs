@@ -2,25 +2,71 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::section::Section;
 use crate::event::suggestion;
-use crate::pipeline::Pipeline;
-use crate::source::{Databases, Startup};
+use crate::pipeline::{Pipeline, Pools};
+use crate::source::{Databases, Pool, Startup};
 
 const NAME: &str = "database-name";
+const EXCLUDED: &str = "database-exclude-pattern";
+const IDLE: &str = "idle-poll-interval";
 
-/// None for a pipeline with one name. Otherwise the section is left with the database that lists the others.
-pub fn of_source(section: &mut Section) -> Result<Option<Databases>> {
+/// None for a pipeline with one name. Otherwise the section is left with the database of the whole, which
+/// only a lease is kept in.
+pub fn of_source(section: &mut Section, lease_database: Option<&str>) -> Result<Option<Databases>> {
     let is_list = section.written(NAME).is_some_and(|written| written.is_array());
-    let names = if is_list { section.list(NAME)?.unwrap_or_default() } else { return Ok(None) };
+    let (patterns, excluded) = (section.patterns("database-pattern")?, section.patterns(EXCLUDED)?);
+    if patterns.is_empty() && !excluded.is_empty() {
+        return Err(section.error(EXCLUDED, "it goes with database-pattern"));
+    }
+    let names = match is_list {
+        true => section.list(NAME)?.unwrap_or_default(),
+        false if patterns.is_empty() => return Ok(None),
+        false => Vec::from_iter(section.text(NAME)?),
+    };
     let mut seen = HashSet::new();
     if names.iter().any(|name| name.is_empty() || !seen.insert(name.to_lowercase())) {
         return Err(section.error(NAME, "a name is empty, or is given twice"));
     }
-    section.set(NAME, "master");
-    Ok(Some(Databases { names, ..Databases::default() }))
+    section.set(NAME, lease_database.unwrap_or("master"));
+    if section.written(IDLE).is_none() {
+        section.set(IDLE, "2s");
+    }
+    Ok(Some(Databases { names, patterns, excluded }))
+}
+
+/// The top level's keys for many databases.
+pub struct Sharing {
+    pub standby_database: Option<String>,
+    source: Option<usize>,
+    sink: Option<usize>,
+    memory: Option<u64>,
+}
+
+impl Sharing {
+    pub fn read(root: &mut Section) -> Result<Self> {
+        Ok(Sharing {
+            standby_database: root.text("standby.database")?,
+            source: root.number("pool.source", 2, 10_000)?,
+            sink: root.number("pool.sink", 1, 10_000)?,
+            memory: root.size("pool.memory")?,
+        })
+    }
+
+    pub fn apply(self, pipeline: &mut Pipeline) -> Result<()> {
+        let Sharing { standby_database, source, sink, memory } = self;
+        if !pipeline.has_units() {
+            let is_given = standby_database.is_some() || source.is_some() || sink.is_some() || memory.is_some();
+            ensure!(!is_given, "`pool` and standby.database are for a list in database-name, or a database-pattern");
+            return Ok(());
+        }
+        pipeline.source.pool = Some(Pool::new(source.unwrap_or(16)));
+        pipeline.pools = Some(Pools::new(sink.unwrap_or(16), memory.unwrap_or(256 << 20) as usize));
+        pipeline.standby_database = standby_database;
+        Ok(())
+    }
 }
 
 /// None is all.

@@ -142,7 +142,7 @@ impl Document {
                 )
             }
             Some(("source", key)) => (&mut self.source, key),
-            Some(("admin" | "outbox" | "dead-letters", _)) => (&mut self.root, key),
+            Some(("admin" | "outbox" | "dead-letters" | "pool" | "standby", _)) => (&mut self.root, key),
             None if matches!(key, "name" | "state-dir" | "on-failure" | "on-stale") => (&mut self.root, key),
             _ => (&mut self.source, key),
         };

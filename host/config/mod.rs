@@ -57,7 +57,7 @@ pub fn import(path: &Path, offset: Option<&Path>) -> Result<String> {
         // An option that would be refused at the start is refused now. Variables need not be set yet.
         let settled = regex::Regex::new(r"([^$])\$\{\w+\}")?.replace_all(&pipeline, "${1}1");
         let mut source = Document::parse(&settled, false)?.source;
-        databases::of_source(&mut source)?;
+        databases::of_source(&mut source, None)?;
         source::read(&mut source, Path::new(""), "")?;
         Draft::differences(&pipeline).for_each(|what| tracing::warn!("{what}"));
         Ok(pipeline)
@@ -130,8 +130,9 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         .chain(&mut plugins)
         .chain(&mut sinks)
         .for_each(|section| _ = section.based_at(base));
+    let sharing = databases::Sharing::read(&mut root)?;
     // A database that joins or leaves changes nothing for the others.
-    let databases = databases::of_source(&mut source)?;
+    let databases = databases::of_source(&mut source, sharing.standby_database.as_deref())?;
     let mut digest = DefaultHasher::new();
     (source.fingerprint(), Variables::used_in(&source.fingerprint(), base).values()).hash(&mut digest);
     let (name, state) = identity(&mut root, path)?;
@@ -155,7 +156,9 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
     let (options, json, remarks) = source::read(&mut source, base, &path.display().to_string())?;
     let (stages, sinks) = plugins::read(plugins, sinks, base, &state)?;
     connect::require_no_leak(&json.connect, &sinks)?;
-    let pipeline = Pipeline {
+    let mut pipeline = Pipeline {
+        pools: None,
+        standby_database: None,
         databases,
         unit: None,
         source: options,
@@ -177,5 +180,6 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         variables,
         remarks,
     };
+    sharing.apply(&mut pipeline)?;
     databases::require_fit(&pipeline).map(|()| pipeline)
 }

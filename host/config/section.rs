@@ -12,7 +12,7 @@ use toml::{Table, Value};
 use crate::event::{split_outside_brackets, suggestion};
 use crate::variables;
 
-const TOP_LEVEL: [&str; 7] = [
+const TOP_LEVEL: [&str; 11] = [
     "state-dir",
     "on-failure",
     "on-stale",
@@ -20,6 +20,10 @@ const TOP_LEVEL: [&str; 7] = [
     "admin.control-listen",
     "outbox.limit",
     "dead-letters.limit",
+    "pool.source",
+    "pool.sink",
+    "pool.memory",
+    "standby.database",
 ];
 
 /// Debezium's options whose mere removal would change what is sent.

@@ -91,7 +91,11 @@ pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options,
             .or_else(|| fixed_zone(name))
             .ok_or("it takes a zone such as UTC, Asia/Shanghai or +08:00".into())
     };
+    let poll_interval = section.duration("poll-interval")?.or(section.duration("debezium.poll.interval.ms")?);
+    let poll_interval = poll_interval.unwrap_or(Duration::from_millis(100));
     let options = Options {
+        pool: None,
+        spill_bytes: 8 << 20,
         snapshot_new_tables: section
             .flag("scan.newly-added-table.enabled")?
             .unwrap_or(matches!(startup, Startup::Initial | Startup::Snapshot)),
@@ -114,10 +118,8 @@ pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options,
         follows_schema: section.choice("schema-changes", &[("warn", false), ("auto", true)])?.unwrap_or(false),
         page_bytes: 512 << 10,
         fence_timeout: section.duration(&format!("{SNAPSHOT}.fence-timeout"))?.unwrap_or(Duration::from_secs(120)),
-        poll_interval: section
-            .duration("poll-interval")?
-            .or(section.duration("debezium.poll.interval.ms")?)
-            .unwrap_or(Duration::from_millis(100)),
+        poll_interval,
+        idle_poll_interval: section.duration("idle-poll-interval")?.unwrap_or_default().max(poll_interval),
         stall_timeout: section.duration("capture-stall-timeout")?.unwrap_or(Duration::from_secs(45)),
         connect_retries: section.number("connect.max-retries", 0, 1_000_000)?.unwrap_or(3),
         instances: section.list("capture-instance")?.unwrap_or_default(),

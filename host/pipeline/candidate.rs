@@ -224,6 +224,15 @@ impl Candidate {
         Ok(())
     }
 
+    /// Runs the `init` of each filter and transform, with no side effects.
+    pub async fn start_stages(&self, store: &Store) -> Result<()> {
+        for mut stage in self.stages(store, &mut HashMap::new(), &Mode::Trial)? {
+            let started = stage.start().await.or_else(|fault| if fault.withheld { Ok(()) } else { Err(fault) });
+            started.with_context(|| Invalid(format!("the plugin {} did not start", stage.plugin.name)))?;
+        }
+        Ok(())
+    }
+
     pub fn stages(&self, store: &Store, states: &mut HashMap<String, SharedState>, mode: &Mode) -> Result<Vec<Stage>> {
         let mut stage = |spec: &StageSpec| {
             let (name, mut spec) = (&spec.plugin.name, spec.clone());

@@ -27,7 +27,7 @@ use crate::store::Store;
 /// A full outbox or a server that is down holds the announcement back, and must not hold up the command.
 const ANNOUNCEMENT_PATIENCE: Duration = Duration::from_secs(10);
 pub const REFUSED: &str = "the change was refused, and the old version runs on";
-pub const FIXED: &str =
+const FIXED: &str =
     "changes to name, state-dir, admin, database-name and the JSON's options take effect at the next start";
 pub const SWAP_IN_FORCE: &str =
     "no standby takes over while a swap is in force. Write it into the pipeline file on every host";
@@ -50,7 +50,7 @@ pub struct Swapped {
     pub plan: Plan,
 }
 
-async fn survey(pipeline: &Pipeline, store: &Store) -> Result<Survey> {
+pub async fn survey(pipeline: &Pipeline, store: &Store) -> Result<Survey> {
     let (state, requests) = (source_state(store)?, store.requests()?);
     let answer = tokio::time::timeout(PATIENCE, source::survey(&pipeline.source, &state, &requests)).await;
     answer.with_context(|| format!("SQL Server did not answer in {PATIENCE:?}"))?
@@ -140,6 +140,11 @@ pub fn keep_fixed(new: &mut Pipeline, old: &Pipeline, has_read: bool) -> Result<
     if moves {
         (new.source, new.source_digest, new.rebuild) = (old.source.clone(), old.source_digest, old.rebuild.clone());
     }
+    let sizes = |pipeline: &Pipeline| {
+        (pipeline.source.pool.as_ref().map(|pool| pool.size()), pipeline.pools.as_ref().map(|pools| pools.sizes()))
+    };
+    let resized = sizes(new) != sizes(old);
+    (new.source.pool, new.pools) = (old.source.pool.clone(), old.pools.clone());
     let fixed = |pipeline: &Pipeline| {
         (
             pipeline.name.clone(),
@@ -151,7 +156,7 @@ pub fn keep_fixed(new: &mut Pipeline, old: &Pipeline, has_read: bool) -> Result<
     };
     let differed = fixed(new) != fixed(old);
     (new.name, new.state, new.admin_listen, new.control_listen, new.json) = fixed(old);
-    Ok(differed || moves)
+    Ok(differed || moves || resized)
 }
 
 impl Host {

@@ -27,8 +27,7 @@ impl Embedded {
     pub fn start(mut pipeline: Pipeline, state_dir: Option<PathBuf>, until_caught_up: bool) -> anyhow::Result<Self> {
         anyhow::ensure!(!pipeline.has_units(), "this reads one database, and the pipeline has many");
         // Its plugins are already as the whole pipeline has them, and its state is apart.
-        pipeline.unit = None;
-        pipeline.databases = None;
+        (pipeline.unit, pipeline.databases, pipeline.pools, pipeline.source.pool) = (None, None, None, None);
         // The pipeline's own host may still need a capture instance that this one doesn't.
         pipeline.source.follows_schema = false;
         let scratch = state_dir.is_none().then(tempfile::tempdir).transpose()?;

@@ -103,7 +103,12 @@ impl Host {
     pub async fn start(pipeline: Pipeline, options: RunOptions) -> Result<Arc<Host>> {
         let folder = pipeline.state.clone();
         let lock = folder.lock()?.with_context(|| folder.in_use())?;
-        let journal = Journal::open(Store::open(&folder, &lock)?)?;
+        let mut journal = Journal::open(Store::open(&folder, &lock)?)?;
+        let buffer_bytes = pipeline.buffer_bytes();
+        if let Some(most) = buffer_bytes {
+            journal.appender.cache_bytes = journal.appender.cache_bytes.min(most);
+            journal.store.limit_cache(most)?;
+        }
         let candidate = match &options.whole {
             Some(whole) => Candidate::following(&journal.store, whole, pipeline, None)?,
             None => Candidate::load(&journal.store, pipeline, None)?,
@@ -129,7 +134,7 @@ impl Host {
             },
             pipeline: pipeline.clone().into(),
             parts: Parts::default().into(),
-            samples: Arc::default(),
+            samples: Mutex::new(Samples { most_bytes: buffer_bytes, ..Samples::default() }).into(),
             source: Arc::default(),
             sink_statuses: Mutex::default(),
             sinks_alive: watch::Sender::new(()),
@@ -208,7 +213,9 @@ impl Host {
     }
 
     pub(super) fn reader(&self) -> Result<Store> {
-        Store::read(&self.pipeline().spec.state)?.context("the state file has been removed")
+        let spec = &self.pipeline().spec;
+        let store = Store::read(&spec.state)?.context("the state file has been removed")?;
+        spec.buffer_bytes().map_or(Ok(()), |most| store.limit_cache(most / 2)).map(|()| store)
     }
 
     pub fn pipeline(&self) -> Arc<LoadedPipeline> {

@@ -310,6 +310,10 @@ impl Intake {
         Ok(())
     }
 
+    pub fn rest(&mut self) {
+        self.chain.rest();
+    }
+
     /// Says whether there is more to give. It waits for the sinks, since a backlog will need the room again.
     pub fn give_space_back(&self) -> bool {
         let outcome = if self.outbox().bytes() < 4 << 20 { self.journal.store.give_space_back() } else { Ok(false) };

@@ -54,6 +54,14 @@ pub fn refusal(sink: &Plugin) -> Option<String> {
     })
 }
 
+/// The lease's one row has no room for the positions of every unit.
+pub fn untracked_in_unit(sink: &str) -> String {
+    format!(
+        "with many databases, a standby needs sinks that keep receipts in SQL or Kafka, and the sink {sink} doesn't. \
+         Give it a pipeline of its own, or run without --standby"
+    )
+}
+
 /// The lease's table, connected again whenever a question fails or goes unanswered.
 #[derive(Default)]
 pub struct Line(Option<LeaseTable>);

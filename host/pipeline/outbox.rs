@@ -122,6 +122,7 @@ pub struct Appender {
     uncommitted_bytes: u64,
     stored_sinks: BTreeMap<String, Progress>,
     buffer: Vec<u8>,
+    pub cache_bytes: usize,
 }
 
 impl Appender {
@@ -136,6 +137,7 @@ impl Appender {
             uncommitted_bytes: 0,
             stored_sinks: store.sinks()?.into_iter().collect(),
             buffer: Vec::new(),
+            cache_bytes: CACHE_BYTES,
         };
         appender.roll_back(store)?;
         appender.publish();
@@ -199,14 +201,14 @@ impl Appender {
         let receipt = Receipt { sequence: self.head, run: self.run.clone() };
         let stored = Stored { receipt, entry: entry.into(), positions: Some(self.positions.clone()) };
         let size = store.append(&stored, &mut self.buffer)?;
-        self.buffer.shrink_to(COMMIT_BYTES as usize);
+        self.buffer.shrink_to(self.cache_bytes.min(COMMIT_BYTES as usize));
         self.index.push_back(Indexed { sequence: self.head, size, whole });
         self.uncommitted_bytes += size;
         *self.outbox.bytes.lock() += size;
         let mut cache = self.outbox.cache.lock();
         cache.bytes += stored.entry.size();
         cache.entries.push_back(stored);
-        cache.drop_while(|_, bytes| bytes > CACHE_BYTES);
+        cache.drop_while(|_, bytes| bytes > self.cache_bytes);
         if whole {
             self.last_whole = self.head;
         }

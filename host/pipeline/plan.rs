@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 
 use super::chain::Chain;
@@ -138,6 +139,7 @@ pub async fn ask_targets(
     let before: BTreeMap<String, Progress> = store.sinks()?.into_iter().collect();
     let ask = async |(sink, patience): &(&SinkSpec, Duration)| {
         let (name, tables) = (&sink.plugin.name, planned.layout.schemas_of(&sink.plugin.name));
+        let _turn = OptionFuture::from(pipeline.spec.pools.as_ref().map(|pools| pools.asking.acquire())).await;
         let answer = inspect_apart(
             pipeline.plugins[name].plugin.clone(),
             pipeline.spec.receipt_name(name),

@@ -13,6 +13,8 @@ pub enum PartKind {
     Plugin,
     Database,
     Table,
+    /// Whatever says which units there are.
+    Server,
 }
 
 /// Something that can fail by itself.
@@ -54,6 +56,7 @@ pub enum Cause {
     TooManyDeadLetters,
     StaleCopy,
     UnitFailed,
+    NotReady,
 }
 
 struct Policy {
@@ -114,6 +117,11 @@ impl Cause {
                 None,
                 "Mend what rejects them, then run: lsnpipe dead-letters replay {pipeline}\n\
                  Or drop them: lsnpipe dead-letters drop {pipeline} --all",
+            ),
+            NotReady => (
+                true,
+                None,
+                "It joins by itself once it can be read. To see more: lsnpipe check {pipeline} --database {name}",
             ),
             UnitFailed => (false, Some("it could not run"), "The others go on. Mend that, then run: {go on}"),
             StaleCopy => (

@@ -42,7 +42,7 @@ pub struct ReaderSetup {
 impl ReaderSetup {
     /// It reads any secret files anew.
     pub fn start(&self, pipeline: &Pipeline, state: State, pending: Vec<(i64, Request)>) -> Reader {
-        let pipeline = pipeline.with_fresh_secrets();
+        let pipeline = pipeline.with_fresh_secrets().within_its_share();
         let ((windows, received), (requests, asked)) = (mpsc::channel(2), mpsc::unbounded_channel());
         pending.into_iter().for_each(|request| _ = requests.send(request));
         let link = Link {

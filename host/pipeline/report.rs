@@ -114,7 +114,7 @@ impl Host {
         let (pipeline, parts, store) = (self.pipeline(), self.supervisor().report(), self.reader()?);
         let (mut source, ready, progress) = (self.source_status(), self.outbox().ready(), self.outbox().sinks());
         // A source that waits for the outbox or the server measures nothing, and falls behind all the while.
-        let usual = pipeline.spec.source.poll_interval + Duration::from_secs(1);
+        let usual = pipeline.spec.source.idle_poll_interval + Duration::from_secs(1);
         let unmeasured = source.measured.map_or(0, |at| at.elapsed().saturating_sub(usual).as_millis() as i64);
         source.read_lag_ms += unmeasured;
         source.retention_left_ms.iter_mut().for_each(|left| *left -= unmeasured);

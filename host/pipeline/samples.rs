@@ -13,6 +13,8 @@ pub struct Samples {
     pub schemas: Vec<Batch>,
     /// The latest rows of a few of them, before any plugin.
     pub recent: VecDeque<Batch>,
+    /// Where it must be smaller than usual.
+    pub most_bytes: Option<usize>,
 }
 
 impl Samples {
@@ -23,14 +25,17 @@ impl Samples {
     }
 
     pub fn keep(&mut self, batches: &[Batch]) {
+        let most = self.most_bytes.unwrap_or(MOST_BYTES).min(MOST_BYTES);
         for batch in batches.iter().filter(|batch| !batch.is_empty()).take(TABLES_A_WINDOW) {
             self.recent.retain(|old| old.source.object_id != batch.source.object_id);
-            self.recent.push_front(Batch { audience: None, ..batch.clone() });
+            let rows = self.most_bytes.map_or(usize::MAX, |_| batch.len() * (most / 4) / batch.size().max(1));
+            let kept = if rows < batch.len() { batch.select(0..batch.event_at(rows).end) } else { batch.clone() };
+            self.recent.push_front(Batch { audience: None, ..kept });
         }
         let mut size = 0;
         self.recent.retain(|batch| {
             size += batch.size();
-            size <= MOST_BYTES
+            size <= most
         });
     }
 }

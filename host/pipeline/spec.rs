@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::pools::Pools;
 use super::problem::{Part, PartKind};
 use super::unit::{Unit, key_of};
 use crate::event::{Batch, TableName};
@@ -45,6 +46,10 @@ pub struct Pipeline {
     pub databases: Option<source::Databases>,
     /// Where it is one of many that the pipeline file stands for.
     pub unit: Option<Unit>,
+    /// What its units share, where it has many.
+    pub pools: Option<Arc<Pools>>,
+    /// Which of many holds the lease.
+    pub standby_database: Option<String>,
     /// A hash of `[source]` with its variables filled in.
     pub source_digest: u64,
     pub json: Json,

@@ -14,6 +14,8 @@ use super::recovery::{Recovered, Recovery};
 use super::sink::inspect_apart;
 use super::source_state;
 use super::spec::{Invalid, Pipeline};
+use super::unit::by_key;
+use super::units::database_units;
 use super::versions::History;
 use crate::backoff::backoff;
 use crate::source::{LeaseRow, LeaseTable};
@@ -55,7 +57,7 @@ pub struct Takeover {
 impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
     /// Finds now, and not when it is needed, what would keep this pipeline from running here.
     pub async fn new(pipeline: Pipeline, load: Load) -> Result<Self> {
-        anyhow::ensure!(!pipeline.has_units(), Invalid("a pipeline with many databases can't have a standby".into()));
+        require_fit_for_many(&pipeline)?;
         let folder = &pipeline.state;
         let mark = folder.lock()?.and_then(|lock| folder.stand_by(&lock).transpose()).transpose()?;
         let mark = mark.with_context(|| folder.in_use())?;
@@ -135,6 +137,7 @@ impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
         if is_free || !swaps.is_empty() {
             let fresh = (self.load)()?;
             let Pipeline { name, state, admin_listen, control_listen, .. } = self.pipeline.clone();
+            require_fit_for_many(&fresh)?;
             self.pipeline = Pipeline { name, state, admin_listen, control_listen, ..fresh };
         }
         if swaps.is_empty() {
@@ -166,6 +169,10 @@ impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
                 return lease.begin(receipt::epoch(&store)?).await.map(|()| None);
             }
             drop(store);
+            if pipeline.has_units() {
+                let units = database_units(&pipeline, None);
+                return Recovery::take_over_whole(&pipeline, units, &lock, &lease).await.map(|()| None);
+            }
             Recovery::take_over(pipeline.clone(), &lock, &lease).await
         };
         match prepare.await {
@@ -188,8 +195,20 @@ impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
     }
 }
 
+fn require_fit_for_many(pipeline: &Pipeline) -> Result<()> {
+    if !pipeline.has_units() {
+        return Ok(());
+    }
+    if pipeline.standby_database.is_none() {
+        bail!(Invalid("with many databases, --standby needs standby.database: the one that holds the lease".into()));
+    }
+    let mut sinks = pipeline.sinks.iter().map(|sink| &sink.plugin);
+    let unfenced = sinks.find(|sink| sink.grants.sql.is_none() && sink.grants.kafka.is_none());
+    unfenced.map_or(Ok(()), |sink| bail!(Invalid(lease::untracked_in_unit(&sink.name))))
+}
+
 /// Whether this state has run, and no other host has taken over since.
 fn is_newest(store: &Store, row: &LeaseRow) -> Result<bool> {
     let epoch = i64::from(receipt::epoch(store)?);
-    Ok(epoch >= row.epoch && (epoch > 0 || source_state(store)?.stream.is_some()))
+    Ok(epoch >= row.epoch && (epoch > 0 || source_state(store)?.stream.is_some() || by_key(store)?.is_some()))
 }

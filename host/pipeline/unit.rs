@@ -1,11 +1,15 @@
-//! What sets one unit's pipeline apart from the pipeline file's.
+//! What sets one unit's pipeline apart from the pipeline file's, and the whole's list of its units.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use anyhow::{Result, bail};
+
 use super::problem::Part;
-use super::spec::Pipeline;
+use super::source_state;
+use super::spec::{Invalid, Pipeline};
 use crate::plugin::Module;
-use crate::store::Folder;
+use crate::store::{Folder, Store, UNITS};
 use crate::text::label_of_unit;
 
 /// With the longest names of a pipeline and a sink, a receipt's name still fits in 255 bytes.
@@ -30,6 +34,35 @@ pub fn key_of(name: &str) -> String {
     }
     let start: String = name.chars().map(|c| if is_plain(c) { c } else { '_' }).take(LONGEST_KEY - 17).collect();
     format!("{start}~{:.16}", Module::hash_of(name.as_bytes()))
+}
+
+/// The units that the whole's state file lists.
+pub fn by_key(store: &Store) -> Result<Option<BTreeMap<String, Part>>> {
+    store.fact(UNITS)
+}
+
+/// Marks the file as that of a pipeline with units. One database's receipts have another name than a unit's.
+pub fn claim(store: &Store, pipeline: &Pipeline) -> Result<()> {
+    if let Some(stream) = source_state(store)?.stream {
+        bail!(Invalid(format!(
+            "{} holds the state of the one database {}. To read many, give the pipeline another `name` and `state-dir`",
+            pipeline.state.0.display(),
+            stream.database
+        )));
+    }
+    if by_key(store)?.is_none() {
+        store.set_fact(UNITS, &BTreeMap::<String, Part>::new())?;
+    }
+    Ok(())
+}
+
+pub fn enter(store: &Store, part: &Part, is_kept: bool) -> Result<()> {
+    let (mut units, key) = (by_key(store)?.unwrap_or_default(), key_of(&part.name));
+    let old = if is_kept { units.insert(key, part.clone()) } else { units.remove(&key) };
+    if old.as_ref() == is_kept.then_some(part) {
+        return Ok(());
+    }
+    store.set_fact(UNITS, &units).and_then(|()| store.commit()).inspect_err(|_| _ = store.roll_back())
 }
 
 impl Pipeline {

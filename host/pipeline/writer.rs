@@ -23,6 +23,8 @@ use crate::source::{Request, Window};
 const PROGRESS_DELAY: Duration = Duration::from_millis(250);
 /// Space that a busy pipeline would take again at once is not worth giving back.
 const SHRINK_DELAY: Duration = Duration::from_secs(5);
+/// An interpreter takes megabytes, which hundreds of idle units must not each hold.
+const REST_DELAY: Duration = Duration::from_secs(60);
 /// A command waits for data that is moving, but only this long for data that is not.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -46,6 +48,8 @@ pub struct Writer {
     last_window: Instant,
     tidy_at: Option<Instant>,
     shrink_at: Option<Instant>,
+    /// For one of many units.
+    rest_at: Option<Instant>,
     only_drains: bool,
 }
 
@@ -57,6 +61,7 @@ enum Woken {
     Progress,
     Tidy,
     Shrink,
+    Rest,
     Impatient,
 }
 
@@ -82,6 +87,7 @@ impl Writer {
             last_window: Instant::now(),
             tidy_at: None,
             shrink_at: None,
+            rest_at: None,
             only_drains: false,
             intake,
             setup,
@@ -102,6 +108,7 @@ impl Writer {
                 () = outbox.progressed(), if self.tidy_at.is_none() => Woken::Progress,
                 () = sleep_until(self.tidy_at.unwrap_or_else(Instant::now)), if self.tidy_at.is_some() && at_checkpoint => Woken::Tidy,
                 () = sleep_until(self.shrink_at.unwrap_or_else(Instant::now)), if self.shrink_at.is_some() && at_checkpoint => Woken::Shrink,
+                () = sleep_until(self.rest_at.unwrap_or_else(Instant::now)), if self.rest_at.is_some() && at_checkpoint => Woken::Rest,
                 () = sleep_until(self.last_window + PATIENCE), if !self.waiting.is_empty() => Woken::Impatient,
             };
             let outcome = match woken {
@@ -127,6 +134,11 @@ impl Writer {
                     self.commit().map(|()| {
                         self.shrink_at = self.intake.give_space_back().then(|| Instant::now() + PROGRESS_DELAY)
                     })
+                }
+                Woken::Rest => {
+                    self.rest_at = None;
+                    self.intake.rest();
+                    Ok(())
                 }
                 Woken::Impatient => self.restart(),
             };
@@ -202,6 +214,9 @@ impl Writer {
     }
 
     async fn take(&mut self, window: Window) -> Result<()> {
+        if self.intake.pipeline().spec.unit.is_some() && !window.batches.is_empty() {
+            self.rest_at = Some(Instant::now() + REST_DELAY);
+        }
         // Sinks must not wait for the end of a long group to get what came before it.
         if window.checkpoint.is_none() && self.intake.boundary() != Boundary::None && self.intake.has_uncommitted() {
             self.commit()?;

@@ -1,7 +1,8 @@
 //! A backup is the state file as of one commit, with the plugins' files in a table of its own.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rusqlite::OpenFlags;
@@ -14,6 +15,33 @@ use crate::source::SPILL_PREFIX;
 pub struct Draft {
     pub store: Store,
     path: TempPath,
+}
+
+/// The backup of a pipeline with many units: one for the whole, and one for each. They need not be of one moment.
+pub struct BackupFolder(PathBuf);
+
+impl BackupFolder {
+    pub fn create(path: &Path) -> Result<Self> {
+        let folder = BackupFolder(path.into());
+        let is_other = path.exists() && !folder.whole().exists() && !path.read_dir().is_ok_and(|it| it.count() == 0);
+        ensure!(!is_other, "{} exists, and is not a backup of many databases. Name a new folder", path.display());
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+        made.with_context(|| format!("can't create {}", path.display())).map(|()| folder)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = BackupFolder(path.into());
+        ensure!(folder.whole().exists(), "{} is not the folder of a backup of many databases", path.display());
+        Ok(folder)
+    }
+
+    pub fn whole(&self) -> PathBuf {
+        self.0.join("pipeline")
+    }
+
+    pub fn of_unit(&self, key: &str) -> PathBuf {
+        self.0.join(format!("{key}.backup"))
+    }
 }
 
 impl Store {

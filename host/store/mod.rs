@@ -14,7 +14,7 @@ use std::cell::Cell;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub use backup::Draft;
+pub use backup::{BackupFolder, Draft};
 pub use dead_letters::{DeadLetter, Missing};
 pub use folder::{Folder, Lock};
 pub use outbox::{Indexed, Progress, Receipt, Stored};

@@ -31,6 +31,11 @@ impl Store {
         Ok(())
     }
 
+    /// Keeps less of the file in memory than SQLite's usual 2 MB.
+    pub fn limit_cache(&self, bytes: usize) -> Result<()> {
+        Ok(self.db.pragma_update(None, "cache_size", -((bytes >> 10).clamp(1, 2000) as i64))?)
+    }
+
     /// Takes one step, between commits. Says whether there is more to give.
     pub fn give_space_back(&self) -> Result<bool> {
         let free = self.number("PRAGMA freelist_count", [])?;

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import workloads
+from databases import databases
 from instructions import instructions
 from peers import peers
 from rig import (
@@ -310,7 +311,7 @@ def copy() -> None:
 
 
 if __name__ == "__main__":
-    runs = (peers, instructions, plugins, memory, resync, tables, swaps, edits, latency, sql, copy)
+    runs = (peers, instructions, plugins, memory, resync, tables, swaps, edits, latency, sql, copy, databases)
     benchmarks = {run.__name__: run for run in runs}
     for run in [benchmarks[name] for name in sys.argv[1:] or benchmarks]:
         run()

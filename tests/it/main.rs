@@ -51,5 +51,8 @@ mod swaps;
 mod takeover;
 mod templates;
 mod tenants;
+mod tenants_faults;
+mod tenants_pattern;
+mod tenants_sharing;
 mod types;
 mod verify;

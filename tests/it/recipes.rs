@@ -34,6 +34,7 @@ fn recipe(db: &Db, text: &str) -> Job {
         Regex::new(r#""(postgres|mysql)://.*""#).unwrap().replace(text, "'sqlite://copy.db'").parse().unwrap();
     let mut ours = job.source.parse::<toml::Table>().unwrap()["source"].as_table().unwrap().clone();
     ours.remove("table-name");
+    ours.retain(|key, _| key != "database-name" || file["source"].get("database-pattern").is_none());
     file["source"].as_table_mut().unwrap().extend(ours);
     job.write("p.toml", file.to_string());
     job
@@ -75,17 +76,13 @@ fn masked_copy_holds_no_contact_details_and_masks_again_when_its_key_changes() {
 
 #[test]
 fn tenants_share_tables_and_a_resync_of_one_leaves_the_other() {
-    let tenants = ["north", "south"].map(|name| {
-        let db = Db::start(Some(Db::settings()), name).prepared(SHOP, &["customers", "orders"]);
-        (recipe(&db, &example("tenants.toml")), db, name)
-    });
-    let (north, ..) = &tenants[0];
-    let shared = format!("sink.warehouse.allow.sql=sqlite://{}", north.path("copy.db").display());
-    let run = || tenants.iter().for_each(|(job, _, name)| _ = job.attempt(&[&format!("name={name}"), &shared]).ok());
-    run();
-    north.cli(&["resync", "p.toml"]).ok();
-    run();
-    assert_eq!(Target::sqlite(north).run("SELECT tenant, id FROM orders ORDER BY 1"), ["north|1", "south|1"]);
+    let tenants = Tenants::new(&[], 0);
+    ["tenant_1", "tenant_2", "other"].iter().for_each(|name| tenants.create_with(name, SHOP, &["customers", "orders"]));
+    let job = recipe(&tenants.0, &example("tenants.toml"));
+    job.catch_up();
+    job.cli(&["resync", "p.toml", "--database", "tenant_1"]).ok();
+    job.catch_up();
+    assert_eq!(Target::sqlite(&job).run("SELECT tenant, id FROM orders ORDER BY 1"), ["tenant_1|1", "tenant_2|1"]);
 }
 
 #[test]

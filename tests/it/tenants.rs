@@ -6,7 +6,7 @@ use crate::support::*;
 
 const BOTH: &str = "database-name = ['north', 'south']";
 const BY_SCHEMA: &str = "config.schema = '{database}'\n";
-const MASK: &str = "[[plugin]]\nuse = 'mask'\nconfig = { columns = ['name'], mode = 'null' }\n";
+const MASK: &str = "[[plugin]]\nuse = 'mask'\nconfig = { columns = ['name'], mode = 'stars', length = 1 }\n";
 
 fn both(rows: usize) -> Tenants {
     Tenants::new(&["north", "south"], rows)
@@ -86,11 +86,11 @@ fn failure_of_one_database_ends_a_host_that_exits() {
 #[test]
 fn swap_reaches_every_database_and_one_that_joins_later() {
     let tenants = Tenants::new(&["north", "south", "west"], 0);
-    let rest = format!("{}{LITE}{BY_SCHEMA}", MASK.replace("'name'", "'qty'"));
+    let rest = format!("{}{LITE}{BY_SCHEMA}", MASK.replace("length = 1", "length = 2"));
     let mut job = tenants.job(BOTH, PAUSING, &rest);
     let host = job.start();
     host.streams(&["north", "south"]);
-    let config = r#"{"columns": ["name"], "mode": "null"}"#;
+    let config = r#"{"columns": ["name"], "mode": "stars", "length": 1}"#;
     job.cli(&["plugin", "swap", "p.toml", "mask", "mask", "--config", config]).ok().says(&["mask: reconfigured"]);
     job.source = job.source.replace("'south'", "'south', 'west'");
     job.rewrite(&rest);
@@ -101,13 +101,13 @@ fn swap_reaches_every_database_and_one_that_joins_later() {
     let all = "SELECT DISTINCT * FROM (SELECT * FROM north_item UNION ALL SELECT * FROM south_item UNION ALL SELECT * FROM west_item)";
     let counted = all.replace("DISTINCT *", "id, name, qty, COUNT(*)") + " GROUP BY 1, 2, 3";
     insert(1);
-    holds(&job, &counted, &["1|NULL|1|3"]);
+    holds(&job, &counted, &["1|*|1|3"]);
 
     job.cli(&["plugin", "rollback", "p.toml", "mask"]).ok();
     host.stop(Signal::TERM).ok();
     insert(2);
     job.catch_up();
-    assert_eq!(Target::sqlite(&job).run(&counted), ["1|NULL|1|3", "2|x|NULL|3"]);
+    assert_eq!(Target::sqlite(&job).run(&counted), ["1|*|1|3", "2|**|1|3"]);
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn change_that_one_database_refuses_reaches_none() {
     job.rewrite(&format!("{MASK}databases = ['north']\n{LITE}{BY_SCHEMA}"));
     job.cli(&["reload", "p.toml"]).ok().says(&["north: dbo.item in lite"]);
     tenants.run("north", "INSERT item VALUES (2, 'hidden', 1)");
-    holds(&job, "SELECT name FROM north_item ORDER BY id", &["seen", "NULL"]);
+    holds(&job, "SELECT name FROM north_item ORDER BY id", &["seen", "*"]);
 
     job.rewrite(&format!("{MASK}databases = ['nort']\n{LITE}{BY_SCHEMA}"));
     job.cli(&["reload", "p.toml"]).fails(2, &["nort, which the pipeline doesn't read"]);
@@ -202,4 +202,51 @@ fn setup_check_and_plan_cover_every_database() {
     job.cli(&["plan", "p.toml"]).ok().says(&["north: dbo.item in lite: CREATE TABLE \"north_item\"", "\"south_item\""]);
     job.cli(&["tail", "p.toml"]).fails(2, &["--database"]);
     assert_eq!(brief(&job.cli(&["tail", "p.toml", "--database", "north", "--limit", "1"]).ok().events()), ["r1"]);
+}
+
+#[test]
+fn version_that_fails_on_probation_in_one_database_is_rolled_back_in_all() {
+    let tenants = both(0);
+    let compute = |expression: &str| json!({"columns": {"share": expression}}).to_string();
+    let rest = format!("[[plugin]]\nuse = 'compute'\nconfig.columns.share = 'qty + 1'\n{KEYED_BY_DATABASE}{LITE}");
+    let job = tenants.job(BOTH, "", &rest);
+    let host = job.start();
+    host.streams(&["north", "south"]);
+    let swap = ["plugin", "swap", "p.toml", "compute", "compute", "--auto-rollback", "1h", "--config"];
+    job.cli(&[&swap[..], &[&compute("100 / qty")]].concat()).ok();
+    tenants.run("north", "INSERT item VALUES (1, 'x', 0)");
+    host.logs("was rolled back");
+    tenants.run("south", "INSERT item VALUES (1, 'x', 50)");
+    holds(&job, "SELECT tenant, share FROM item ORDER BY 1", &["north|1", "south|51"]);
+}
+
+#[test]
+fn settings_that_cannot_hold_for_many_are_refused_by_name() {
+    let job = both(0).job(BOTH, PAUSING, LITE);
+    let refused = |settings: &[&str], words: &str| _ = job.attempt(settings).fails(2, &[words]);
+    refused(&["database-name=['north', 'North']"], "given twice");
+    refused(&["database-name=north", "pool.source=4"], "are for a list in database-name");
+    refused(&["database-exclude-pattern=x"], "goes with database-pattern");
+    refused(
+        &["scan.startup.mode=specific-offset", "scan.startup.specific-offset.lsn=00000001:00000001:0001"],
+        "one database's log",
+    );
+    job.rewrite(&format!("[[plugin]]\nuse = 'mask'\n{LITE}"));
+    job.start().end().fails(2, &["the plugin mask did not start"]);
+}
+
+#[test]
+fn debeziums_database_names_become_a_list_and_a_mask_stays_with_its_database() {
+    let job = Job::offline();
+    let config = json!({
+        "database.hostname": "db", "database.user": "u", "database.names": "north, south", "topic.prefix": "erp",
+        "table.include.list": "dbo.item", "column.mask.with.3.chars": "north.dbo.item.name,dbo.item.code",
+    });
+    job.write("c.json", config.to_string());
+    let file: toml::Table = job.cli(&["import", "c.json"]).ok().stdout.parse().unwrap();
+    let file = json!(file);
+    assert_eq!(file["source"]["database-name"], json!(["north", "south"]));
+    assert_eq!([&file["plugin"][0]["databases"], &file["plugin"][1]["databases"]], [&json!(["north"]), &Value::Null]);
+    assert_eq!(file["plugin"][0]["tables"], json!(["dbo.item"]));
+    job.cli(&["import", "c.json", "--offset", "c.json"]).fails(2, &["an offset of its own"]);
 }

@@ -17,10 +17,20 @@ const token = () => sessionStorage.getItem("token");
 
 export const hasToken = () => token() !== null;
 export const forgetToken = () => sessionStorage.removeItem("token");
-export const read = (path) => request(`page/${path}`, token(), { signal: AbortSignal.timeout(PATIENCE_MS) });
+
+/** The one database of many that the page shows. */
+let unit = null;
+export const shownUnit = () => unit;
+export const showUnit = (name) => (unit = name);
+const scoped = (path) => (unit === null ? path : `${path}?database=${encodeURIComponent(unit)}`);
+
+export const read = (path) => request(scoped(`page/${path}`), token(), { signal: AbortSignal.timeout(PATIENCE_MS) });
 
 /** It has no time limit, since a change may have plugins to compile. */
-export const control = (body) => request("control", token(), { method: "POST", body: JSON.stringify(body) });
+export function control(body) {
+  const isForAll = "reload" in body || "rollback" in body;
+  return request(isForAll ? "control" : scoped("control"), token(), { method: "POST", body: JSON.stringify(body) });
+}
 
 /** `text` is an address from `lsnpipe open`, or the token itself. */
 export async function signIn(text) {

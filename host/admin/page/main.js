@@ -1,7 +1,8 @@
 // Asks the host how it is, and draws the page.
 
 import { Trends } from "./charts.js";
-import { h, named, patch } from "./dom.js";
+import * as many from "./databases.js";
+import { choices, h, named, patch } from "./dom.js";
 import { duration } from "./format.js";
 import * as host from "./host.js";
 import { copies, deadLetters, history as pluginHistory, snapshots } from "./lists.js";
@@ -27,7 +28,7 @@ async function poll() {
   try {
     const overview = await host.read("overview");
     if (Date.now() - hourRead >= READING_MS) [hour, hourRead] = [await host.read("hour"), Date.now()];
-    letters = overview.status.dead_letters > 0 ? await host.read("letters") : [];
+    letters = overview.status.dead_letters > 0 && !overview.status.units ? await host.read("letters") : [];
     if (own !== round) return;
     recent = [...recent.filter(({ now }) => overview.now - now <= READING_MS), overview];
     [failure, answered] = [null, Date.now()];
@@ -96,16 +97,18 @@ function gone(label = "PIPELINE") {
 function content(overview) {
   if (!host.hasToken()) return [null, locked()];
   if (!overview) return failure ? [gone(), cards([gone()])] : [null, h("p.empty", {}, "Asking the host…")];
-  const trends = new Trends(hour, recent);
-  const found = problems(overview, trends);
+  const { unit, units } = overview.status;
+  // The hour's plugins and sinks are those of all databases together.
+  const trends = new Trends(unit ? { ...hour, parts: { database: hour.parts.database } } : hour, recent);
+  const [found, drawn] = units ? [many.problems(overview), many.merged(overview)] : [problems(overview, trends), overview];
   const sections = [
     failure && found[0].level === "good" ? null : cards(found),
-    figures(overview, trends),
-    picture(overview, trends),
-    snapshots(overview),
-    copies(overview),
+    figures(drawn, trends),
+    picture(drawn, trends),
+    snapshots(drawn),
+    units ? many.databases(overview) : copies(overview),
     pluginHistory(overview),
-    deadLetters(overview, letters),
+    !units && deadLetters(overview, letters),
   ];
   const lost = failure && gone(overview.label);
   return [lost || found[0], [lost && h("section.problems", {}, card(lost)), h("fieldset", { disabled: failure && "" }, sections)]];
@@ -114,14 +117,15 @@ function content(overview) {
 function draw() {
   const overview = recent.at(-1);
   const [worst, main] = content(overview);
-  const name = overview?.status.name;
+  const [name, unit] = [overview?.status.name, host.shownUnit()];
   const liveness = h("span.badge", { "data-state": failure ? "paused" : "running" }, failure ? "no answer" : "live");
   patch(document.getElementById("page"), [
     h(
       "header.top",
       {},
       h("img", { src: "page/icon.svg", alt: "", width: 24, height: 24 }),
-      h("h1", {}, h("span.muted", {}, "lsnpipe"), name && [" ", named(name)]),
+      h("h1", {}, h("span.muted", {}, "lsnpipe"), name && [" ", named(name)], unit && [" · ", named(unit)]),
+      unit && many.back(),
       overview && liveness,
     ),
     h("main", {}, main),
@@ -134,6 +138,14 @@ function draw() {
 }
 
 addEventListener("choice", draw);
+addEventListener("unit", ({ detail }) => {
+  host.showUnit(detail);
+  [recent, letters, failure] = [[], [], null];
+  // What was revealed of one database's dead letters must not be shown as another's.
+  choices.clear();
+  draw();
+  poll();
+});
 addEventListener("changed", poll);
 addEventListener("hashchange", start);
 document.addEventListener("visibilitychange", () => document.hidden || poll());

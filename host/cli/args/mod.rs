@@ -163,7 +163,7 @@ pub enum Command {
     Backup {
         #[command(flatten)]
         pipeline: PipelineArgs,
-        /// Like the state folder, it can hold unmasked rows
+        /// With many databases, a folder. Like the state folder, it can hold unmasked rows
         file: PathBuf,
     },
     /// Makes a lost or outdated state folder again, from what the targets hold

@@ -86,6 +86,11 @@ impl Chain {
         self.stages.iter().map(|stage| stage.state.digest(&stage.plugin.name)).fold(0, u64::wrapping_add)
     }
 
+    /// Frees its plugins' memory. Each starts again at its next call.
+    pub fn rest(&mut self) {
+        self.stages.iter_mut().for_each(|stage| (stage.instance, stage.spares) = (None, Vec::new()));
+    }
+
     /// Makes it as a restarted host would find it.
     pub fn reset(&mut self, store: &Store) -> Result<()> {
         self.guards.clear();

@@ -7,6 +7,7 @@ mod copies;
 mod holding;
 mod rebuild;
 mod targets;
+mod units;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use serde::Serialize;
 
 use self::holding::{Evidence, Holding, Older};
 use self::targets::Reading;
+pub use self::units::is_outdated;
 use super::candidate::Candidate;
 use super::lease::{Lease, Note};
 use super::ledger::{CopyReport, CopyState, Ledger, View};
@@ -91,10 +93,7 @@ impl Recovery {
         let draft = Draft::new(&pipeline.state, lock, self.from.as_ref().or(own.as_ref()).map(PathBuf::as_path))?;
         let store = &draft.store;
         if lease.is_some() {
-            // A swap that this host once had may have been undone on another.
-            let mut versions = store.versions()?;
-            versions.retain(|(plugin, _)| note.swaps.iter().any(|swap| swap.plugin == *plugin));
-            store.set_versions(&versions, true)?;
+            keep_only_noted_swaps(store, &note)?;
         }
         let candidate = Candidate::load(store, pipeline, None)?;
         candidate.start_sinks().await?;
@@ -115,12 +114,7 @@ impl Recovery {
         if is_new && lease.is_none() {
             return Ok(None);
         }
-        ensure!(
-            is_new || !is_first,
-            "this pipeline has run without --standby, and may be running still. Start its host with --standby too. If \
-             that host is gone, run here: lsnpipe recover {}",
-            pipeline.spec.source.label
-        );
+        ensure!(is_new || !is_first, ran_without_standby(&pipeline.spec.source.label));
 
         let (last_whole, mut by, mut found) = (older.last_whole, 0, None);
         if !is_new {
@@ -133,7 +127,7 @@ impl Recovery {
         let epochs = readings.iter().filter_map(|reading| Some(reading.receipt.as_ref()?.contents.epoch));
         let epoch = epochs.fold(receipt::epoch(store)?.max(leased), u32::max).saturating_add(1);
         store.set_fact("epoch", &epoch)?;
-        if let Some(lease) = lease {
+        if let Some(lease) = lease.filter(|_| pipeline.spec.unit.is_none()) {
             lease.begin(epoch).await?;
         }
         for (name, reading) in sinks().map(|(sink, reading)| (&sink.plugin.name, reading)) {
@@ -158,6 +152,20 @@ impl Recovery {
             unknown.join(", ")
         )
     }
+}
+
+/// A swap that this host once had may have been undone on another.
+fn keep_only_noted_swaps(store: &Store, note: &Note) -> Result<()> {
+    let mut versions = store.versions()?;
+    versions.retain(|(plugin, _)| note.swaps.iter().any(|swap| swap.plugin == *plugin));
+    store.set_versions(&versions, true)
+}
+
+fn ran_without_standby(label: &str) -> String {
+    format!(
+        "this pipeline has run without --standby, and may be running still. Start its host with --standby too. If \
+         that host is gone, run here: lsnpipe recover {label}"
+    )
 }
 
 /// Returns what the operator should know of the sinks and swaps that are left behind.

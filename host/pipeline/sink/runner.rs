@@ -10,9 +10,10 @@ use tokio::sync::watch;
 use super::deliver::{Deliverer, Interruption};
 use super::plugins::{Consumer, SinkPlugins};
 use crate::pipeline::inbox::Inbox;
-use crate::pipeline::lease::Lease;
+use crate::pipeline::lease::{Lease, untracked_in_unit};
 use crate::pipeline::ledger::resync_command;
 use crate::pipeline::outbox::Outbox;
+use crate::pipeline::pools::Turn;
 use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::supervisor::Supervisor;
 use crate::pipeline::versions::LoadedPipeline;
@@ -20,6 +21,8 @@ use crate::plugin::{Fault, FaultKind, Plugin};
 use crate::store::Store;
 
 const TICK: Duration = Duration::from_secs(1);
+/// How long a sink with a backlog keeps its target from a unit that waits.
+const TURN: Duration = Duration::from_secs(1);
 const LONGEST_CALL: Duration = Duration::from_secs(4 * 3600);
 const MOST_TRAPS: u32 = 3;
 /// How long a sink that is being replaced may take to commit. What it hasn't, the next one is given.
@@ -52,6 +55,17 @@ pub struct Runner {
     traps: u32,
     /// In place of the default limit, after timeouts.
     time_limit: Option<Duration>,
+    /// Where units take turns at its target: the one that it holds while it is open.
+    turn: Option<Turn>,
+    /// It has closed for another unit's sake, and need not open until it has entries.
+    gave_way: bool,
+}
+
+async fn wanted(turn: &Option<Turn>) {
+    match turn {
+        Some(turn) => turn.wanted().await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Runner {
@@ -74,6 +88,8 @@ impl Runner {
             part: PartKind::Sink.named(name),
             traps: 0,
             time_limit: None,
+            turn: None,
+            gave_way: false,
             deliverer,
             pipeline,
             context,
@@ -90,16 +106,24 @@ impl Runner {
                 _ = retired.wait_for(|&retired| retired) => break,
                 () = supervisor.ended() => break,
                 () = supervisor.turn(&self.part) => {}
+                () = wanted(&self.turn) => {
+                    self.give_way().await;
+                    continue;
+                }
             }
             let (through, is_open) = (*ready.borrow_and_update(), self.deliverer.is_open());
-            let is_idle = is_open && self.deliverer.progress().delivered >= through;
+            let is_idle = (is_open || self.gave_way) && self.deliverer.progress().delivered >= through;
             if is_idle {
                 supervisor.working(&self.part);
                 tokio::select! {
                     _ = retired.changed() => continue,
                     () = supervisor.ended() => continue,
                     _ = ready.changed() => continue,
-                    () = tokio::time::sleep(TICK), if self.deliverer.plugins.plugin.module.ticks() => {}
+                    () = wanted(&self.turn) => {
+                        self.give_way().await;
+                        continue;
+                    }
+                    () = tokio::time::sleep(TICK), if is_open && self.deliverer.plugins.plugin.module.ticks() => {}
                 }
             }
             let retiring = async {
@@ -114,12 +138,23 @@ impl Runner {
             // Whoever takes over meets the same failure, if it is one.
             if let Err(interruption) = outcome {
                 self.deliverer.discard();
+                self.turn = None;
                 if !*retired.borrow() {
                     self.recover(interruption);
                 }
             }
+            if is_open && self.turn.as_ref().is_some_and(|turn| turn.is_wanted() && turn.since.elapsed() > TURN) {
+                self.give_way().await;
+            }
         }
         self.deliverer.plugins.close().await;
+    }
+
+    /// Only between commits, so nothing is discarded.
+    async fn give_way(&mut self) {
+        self.deliverer.plugins.close().await;
+        self.deliverer.discard();
+        (self.turn, self.gave_way) = (None, true);
     }
 
     fn fresh_plugin(&self) -> Plugin {
@@ -133,8 +168,15 @@ impl Runner {
             return self.deliverer.tick().await;
         }
         if !self.deliverer.is_open() {
-            self.deliverer.plugins.plugin = self.fresh_plugin();
+            let (spec, grants) = (&self.pipeline.spec, &self.deliverer.plugins.plugin.grants);
+            if let Some(turns) = spec.pools.as_ref().and_then(|pools| pools.turns(&self.part.name, grants)) {
+                self.turn = Some(turns.take().await);
+            }
+            (self.deliverer.plugins.plugin, self.gave_way) = (self.fresh_plugin(), false);
             let tracked = self.deliverer.open().await?;
+            if !tracked && spec.unit.is_some() && self.context.lease.is_some() {
+                return Err(Interruption::Problem(Problem::new(Cause::SinkFailed, untracked_in_unit(&self.part.name))));
+            }
             self.status.lock().guarantee = if tracked { "exactly-once" } else { "at-least-once" }.into();
             self.context.outbox.has_opened(&self.part.name);
             return Ok(());

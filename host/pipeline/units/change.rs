@@ -12,13 +12,16 @@ use tracing::Instrument;
 
 use super::set::{AT_ONCE, Seat, Units, blocking, span_of};
 use crate::pipeline::candidate::{Candidate, Instruction};
-use crate::pipeline::change::{FIXED, REFUSED, SWAP_IN_FORCE, Swapped, changes, keep_fixed};
+use crate::pipeline::change::{REFUSED, SWAP_IN_FORCE, Swapped, changes, keep_fixed};
 use crate::pipeline::host::Host;
 use crate::pipeline::plan::Plan;
 use crate::pipeline::probation::{self, Failure};
 use crate::pipeline::problem::Part;
 use crate::pipeline::versions::{LoadedPipeline, WITH_STATE};
 use crate::store::Store;
+
+const FIXED: &str =
+    "changes to name, state-dir, admin, pool, standby.database and the JSON's options take effect at the next start";
 
 type Running = (Arc<Seat>, Arc<Host>);
 
@@ -57,7 +60,7 @@ impl Units {
         let mut candidate = match &instruction {
             Instruction::Reload { pipeline, discard: named } => {
                 let mut pipeline = (**pipeline).clone();
-                notes.extend(keep_fixed(&mut pipeline, &old.spec, false)?.then_some(FIXED));
+                notes.extend(keep_fixed(&mut pipeline, &old.spec, true)?.then_some(FIXED));
                 discard.clone_from(named);
                 Candidate::load(&store, pipeline, Some(old.clone()))?
             }

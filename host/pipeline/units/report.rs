@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::set::{Seat, Units};
-use crate::pipeline::problem::{Cause, Problem};
+use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::report::{Health, PluginReport, Report, SinkReport, trouble};
 use crate::pipeline::supervisor::{PartReport, State};
 use crate::source::{Phase, Status};
@@ -14,23 +14,30 @@ impl Units {
     pub fn report(&self) -> Report {
         let own = self.own_parts();
         let units = self.seats().iter().map(|seat| self.report_with(seat, &own)).collect();
-        Report::of_units(self.pipeline().spec.name.clone(), units, Health::Idle)
+        let mut all = Report::of_units(self.pipeline().spec.name.clone(), units, Health::Idle);
+        let servers = own.into_values().filter(|it| it.part.kind == PartKind::Server && it.state != State::Running);
+        let servers: Vec<_> = servers.collect();
+        if let Some((health, problem)) = trouble(&servers).filter(|_| all.health.is_good()) {
+            (all.health, all.problem) = (health, Some(problem));
+        }
+        all.parts.splice(..0, servers);
+        all
     }
 
     pub fn report_of(&self, name: &str) -> Result<Report> {
         Ok(self.report_with(&*self.seat(name)?, &self.own_parts()))
     }
 
-    fn own_parts(&self) -> BTreeMap<String, PartReport> {
-        self.supervisor.report().into_iter().map(|report| (report.part.name.clone(), report)).collect()
+    fn own_parts(&self) -> BTreeMap<Part, PartReport> {
+        self.supervisor.report().into_iter().map(|report| (report.part.clone(), report)).collect()
     }
 
     /// One whose state file can't be read must not hide the others.
-    fn report_with(&self, seat: &Seat, own: &BTreeMap<String, PartReport>) -> Report {
+    fn report_with(&self, seat: &Seat, own: &BTreeMap<Part, PartReport>) -> Report {
         let part = match seat.host().map(|host| host.report()) {
             Some(Ok(report)) => return report,
             Some(Err(error)) => Some(PartReport::of_problem(&seat.part, &Problem::new(Cause::UnitFailed, error))),
-            None => own.get(&seat.part.name).cloned(),
+            None => own.get(&seat.part).cloned(),
         };
         let parts = Vec::from_iter(part);
         let (health, problem) = trouble(&parts).map_or((Health::Starting, None), |(health, why)| (health, Some(why)));

@@ -10,6 +10,7 @@ use crate::pipeline::candidate::Instruction;
 use crate::pipeline::change::{REFUSED, Swapped};
 use crate::pipeline::command::Command;
 use crate::pipeline::host::{Host, NOTHING_TO_RESUME, NoSuchPart, RunOptions};
+use crate::pipeline::problem::{Part, PartKind};
 use crate::pipeline::report::Report;
 use crate::pipeline::spec::{Invalid, Pipeline};
 use crate::pipeline::unit::key_of;
@@ -28,8 +29,9 @@ impl Running {
         if !pipeline.has_units() {
             return Host::start(pipeline, options).await.map(Running::One);
         }
+        let until_caught_up = options.until_caught_up;
         let units = Units::start(pipeline, options).await?;
-        if let Err(error) = databases::follow(&units).await {
+        if let Err(error) = databases::follow(&units, until_caught_up).await {
             units.supervisor.abort(error);
             units.finish().await?;
         }
@@ -99,6 +101,10 @@ impl Running {
         let Running::Many(units) = self else { return self.host(unit)?.resume(name).await };
         let seats = unit.map_or_else(|| Ok(units.seats()), |unit| units.seat(unit).map(|seat| vec![seat]))?;
         let (mut outcomes, mut unknown, mut is_known) = (Vec::new(), None, name.is_none());
+        let is_meant = |part: &Part| unit.is_none() && name.as_ref().is_none_or(|name| *name == part.name);
+        for server in units.supervisor.resume(|part, _| part.kind == PartKind::Server && is_meant(part)) {
+            outcomes.push((server.name.clone(), Ok(format!("trying {server} again"))));
+        }
         for seat in seats {
             let is_whole = name.as_ref().is_none_or(|name| key_of(name) == key_of(&seat.part.name));
             is_known |= is_whole;

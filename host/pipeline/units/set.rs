@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 use tracing::Instrument;
 
 use super::member::{Leaving, Member};
-use super::stored;
 use crate::event::suggestion;
 use crate::pipeline::candidate::Candidate;
 use crate::pipeline::host::{Host, RunOptions};
 use crate::pipeline::lease::{self, Lease};
 use crate::pipeline::probation::Failures;
 use crate::pipeline::problem::{Cause, Part, Problem};
+use crate::pipeline::recovery::{self, Recovered, Recovery};
 use crate::pipeline::spec::Pipeline;
 use crate::pipeline::supervisor::{Ending, Supervisor};
-use crate::pipeline::unit::key_of;
+use crate::pipeline::unit::{self, key_of};
 use crate::pipeline::versions::LoadedPipeline;
 use crate::store::{Lock, Store};
 
@@ -87,9 +87,10 @@ impl Units {
         let folder = pipeline.state.clone();
         let lock = folder.lock()?.with_context(|| folder.in_use())?;
         let store = Store::open(&folder, &lock)?;
-        stored::claim(&store, &pipeline)?;
+        unit::claim(&store, &pipeline)?;
         let candidate = Candidate::load(&store, pipeline, None)?;
         candidate.start_sinks().await?;
+        candidate.start_stages(&store).await?;
         let Candidate { pipeline: whole, history, .. } = candidate;
         if let Some(lease) = &options.lease {
             lease.expect(whole.swaps()).await?;
@@ -137,8 +138,25 @@ impl Units {
     }
 
     /// Starts it in the background. False where one of its name is there, though it may be leaving.
+    #[allow(dead_code, reason = "databases come together")]
     pub fn add(self: &Arc<Self>, member: Arc<dyn Member>) -> bool {
+        self.share_among(self.seats.borrow().len() + 1);
         self.seat_as(member, None)
+    }
+
+    /// Each gets its share of memory by the number that there will be.
+    pub fn add_all(self: &Arc<Self>, members: Vec<Arc<dyn Member>>) {
+        self.share_among(self.seats.borrow().len() + members.len());
+        members.into_iter().for_each(|member| _ = self.seat_as(member, None));
+    }
+
+    fn share_among(&self, count: usize) {
+        self.pipeline().spec.pools.iter().for_each(|pools| pools.set_units(count));
+    }
+
+    /// Whether a standby must recover this unit's state before it can run.
+    pub fn is_outdated(&self, unit: &Store) -> Result<bool> {
+        Ok(self.lease.is_some() && recovery::is_outdated(unit, &self.store.lock())?)
     }
 
     /// For one that has left with entries still in its outbox: it delivers those, and reads nothing.
@@ -215,7 +233,7 @@ impl Units {
         if folder.try_exists()? {
             std::fs::remove_dir_all(&folder).with_context(|| format!("can't delete {}", folder.display()))?;
         }
-        stored::enter(&self.store.lock(), part, false)
+        unit::enter(&self.store.lock(), part, false)
     }
 
     async fn run(self: &Arc<Self>, seat: &Arc<Seat>) -> Result<()> {
@@ -252,10 +270,11 @@ impl Units {
     }
 
     async fn start_host(&self, seat: &Seat) -> Result<Arc<Host>> {
-        stored::enter(&self.store.lock(), &seat.part, true)?;
+        unit::enter(&self.store.lock(), &seat.part, true)?;
         if !seat.is_leaving() {
             let own = self.pipeline().spec.for_member(&seat.member);
             seat.member.prepare(&own).await.map_err(|problem| anyhow!(Unprepared(problem)))?;
+            self.take_over(own).await.map_err(|error| anyhow!(Unprepared(Problem::new(Cause::Unavailable, error))))?;
         }
         let _unchanged = self.changing.read().await;
         let whole = self.pipeline();
@@ -271,6 +290,22 @@ impl Units {
         let host = Host::start(whole.spec.for_member(&seat.member), options).await?;
         *seat.host.lock() = Some(host.clone());
         Ok(host)
+    }
+
+    async fn take_over(&self, own: Pipeline) -> Result<()> {
+        let Some(lease) = &self.lease else { return Ok(()) };
+        if !self.is_outdated(&Store::read_or_empty(&own.state)?)? {
+            return Ok(());
+        }
+        // A host that was frozen must not claim what its successor has.
+        ensure!(lease.is_fresh(), "it waits until this host has renewed its lease");
+        let recovered = Recovery::take_over_unit(own, lease).await.context("it could not be taken over")?;
+        if let Some(Recovered { after, copies, notes, .. }) = recovered {
+            tracing::info!("taken over, after commit {after}");
+            let stale = copies.iter().map(|copy| format!("{} in {} is stale", copy.table, copy.sink));
+            stale.chain(notes).for_each(|line| tracing::warn!("{line}"));
+        }
+        Ok(())
     }
 
     /// Resolves once there are units, and each has read all that it was asked to.

@@ -29,6 +29,8 @@ use crate::backoff::backoff;
 use crate::source::link::{Link, Source};
 
 const TRANSACTIONS_A_WINDOW: usize = 10_000;
+/// A database that is polled less often has its catalog checked less often too.
+const POLLS_A_CHECK: u32 = 5;
 const MOST_RELOADS: u32 = 6;
 /// Adding a capture instance waits for the table's open transactions, and the stream waits with it.
 const INSTANCE_LOCK_WAIT: Duration = Duration::from_secs(5);
@@ -54,6 +56,8 @@ struct Session<S: Server> {
     /// Under `until_caught_up`: the fence to stop at.
     finish_line: Option<Ticket>,
     instances_at: Instant,
+    /// When it last had anything to do.
+    active_at: Instant,
 }
 
 impl Engine {
@@ -138,14 +142,15 @@ impl<S: Server> Engine<S> {
         let watch = Watch::new(&options, &about, &replica, self.link.status.clone());
         self.tables.resume(&mut server, catalog, place).await?;
         self.announce(fence.choice(), clock.agrees_with_server(server.now()));
-        let spill = || Spill::new(self.link.spill_folder.clone());
-        let pages = spill();
+        let spill = || Spill::new(self.link.spill_folder.clone(), options.spill_bytes);
+        let (pages, chunks) = (spill(), spill());
         Ok(Session {
             stream: Stream::new(options.clone(), ChangeReader::new(pages.clone()), clock),
             sender: ChunkSender::new(ChangeReader::new(pages), options.page_bytes),
-            planner: Planner::new(options, Readers::new(self.connector.clone(), &replica, spill())),
+            planner: Planner::new(options, Readers::new(self.connector.clone(), &replica, chunks)),
             finish_line: self.link.until_caught_up.then(|| fence.want()),
             instances_at: Instant::now(),
+            active_at: Instant::now(),
             server,
             fence,
             watch,
@@ -187,7 +192,8 @@ impl<S: Server> Engine<S> {
 
     /// Returns whether there is more to do at once, and the newest fence that the cursor has passed.
     async fn step(&mut self, session: &mut Session<S>) -> Result<(bool, Ticket)> {
-        let Session { server, stream, planner, sender, fence, watch, .. } = session;
+        let idleness = self.poll_interval(session).saturating_sub(self.connector.options.poll_interval);
+        let Session { server, stream, planner, sender, fence, watch, active_at, finish_line, .. } = session;
         fence.begin(server, self.tables.cursor(), planner.is_reading()).await?;
         let log = server.log_end(self.tables.cursor().needs(), TRANSACTIONS_A_WINDOW).await?;
         stream.clock.offset_minutes = log.offset_minutes;
@@ -196,7 +202,14 @@ impl<S: Server> Engine<S> {
         if let Some(end) = log.window_end {
             stream.advance(server, &mut self.tables, end).await?;
         }
-        self.tables.keep_up(server).await?;
+        if log.window_end.is_some()
+            || finish_line.is_some()
+            || self.tables.has_snapshots()
+            || self.tables.has_requests()
+        {
+            *active_at = Instant::now();
+        }
+        self.tables.keep_up(server, idleness * POLLS_A_CHECK).await?;
         watch.measure_lag(&log, self.tables.stream());
         let cursor = self.tables.cursor();
         let mut busy = log.window_end.is_some_and(|end| end.lsn < log.newest_lsn() || !cursor.has_passed(end.lsn));
@@ -249,9 +262,15 @@ impl<S: Server> Engine<S> {
         Ok(())
     }
 
+    /// A tenth of the time that it has been idle, within the options' limits.
+    fn poll_interval(&self, session: &Session<S>) -> Duration {
+        let options = &self.connector.options;
+        (session.active_at.elapsed() / 10).min(options.idle_poll_interval).max(options.poll_interval)
+    }
+
     async fn wait(&mut self, session: &mut Session<S>, passed: Ticket) -> Result<()> {
         let turn = Some(session.sender.next_turn()).filter(|_| !session.planner.ready(passed).is_empty());
-        let poll = Instant::now() + self.connector.options.poll_interval;
+        let poll = Instant::now() + self.poll_interval(session);
         let until = [turn, session.planner.wakes_at()].into_iter().flatten().fold(poll, Instant::min);
         tokio::select! {
             biased;

@@ -44,7 +44,7 @@ pub use bookmark::{Bookmark, Located, locate};
 pub use clock::named_zone;
 pub use databases::Databases;
 pub use engine::Engine;
-pub use live::{LeaseRow, LeaseTable};
+pub use live::{LeaseRow, LeaseTable, Pool, list_databases};
 pub use options::{
     DriverChoice, Encryption, Endpoint, Entra, FenceChoice, Identity, Isolation, Login, Options, Platform, Startup,
 };

@@ -8,6 +8,7 @@ use jiff::tz::TimeZone;
 use regex::Regex;
 use secrecy::SecretString;
 
+use super::live::Pool;
 use super::selection::Selection;
 use crate::event::{Kind, Lsn, TableName};
 
@@ -35,6 +36,15 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn checks_certificate(&self) -> bool {
         !self.trust_certificate && self.encryption != Encryption::Off
+    }
+
+    /// Equal where a connection that was made for one would do for the other, but for its database. It has no secret.
+    pub(super) fn describe_login(&self) -> String {
+        let Endpoint { hostname, port, instance, login, read_only, read_timeout, .. } = self;
+        let entra = if let Login::Entra(entra) = login { entra.client.as_ref() } else { None };
+        let who = (std::mem::discriminant(login), login.username(), entra);
+        let tls = (self.encryption as u8, self.trust_certificate, &self.ca_file, &self.name_in_certificate);
+        format!("{:?}", (hostname, port, instance, who, tls, self.driver as u8, read_only, read_timeout))
     }
 }
 
@@ -149,6 +159,8 @@ pub enum Isolation {
 #[derive(Clone)]
 pub struct Options {
     pub server: Endpoint,
+    /// Where it is one of many databases that share connections.
+    pub pool: Option<Arc<Pool>>,
     pub selection: Selection,
     pub startup: Startup,
     pub snapshot_new_tables: bool,
@@ -168,10 +180,14 @@ pub struct Options {
     pub follows_schema: bool,
     /// The most to ask of a change table at once. Windows and pieces are sized by it.
     pub page_bytes: usize,
+    /// How much of the pages, and of the chunks, may wait in memory before they go to disk.
+    pub spill_bytes: usize,
     pub isolation: Isolation,
     pub fence: FenceChoice,
     pub fence_timeout: Duration,
     pub poll_interval: Duration,
+    /// What that grows to while nothing changes.
+    pub idle_poll_interval: Duration,
     pub stall_timeout: Duration,
     pub connect_retries: u32,
     /// Capture instances to use where a table has two.

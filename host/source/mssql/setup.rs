@@ -93,7 +93,7 @@ impl Setup {
         let mut connection = Connection::open(&Endpoint { read_only: false, ..server.clone() }).await?;
         for (purpose, batch) in script {
             let mut failures = 0;
-            while let Err(error) = connection.rows(&Statement::new(batch, [])).await {
+            while let Err(error) = connection.run(&Statement::new(batch, [])).await {
                 failures += 1;
                 if failures == MOST_TRIES || number_of(&error).is_none() || policy_of(&error) != Policy::Retry {
                     return Err(error.context(format!("this step failed, and may need --admin-user: {purpose}")));

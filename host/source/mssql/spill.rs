@@ -15,18 +15,18 @@ use tempfile::{NamedTempFile, TempPath};
 
 use crate::source::link::SPILL_PREFIX;
 
-const MEMORY_BYTES: usize = 8 << 20;
 const DISK_BYTES: usize = 2 << 30;
 
 pub struct Spill {
     folder: PathBuf,
+    most_in_memory: usize,
     in_memory: AtomicUsize,
     on_disk: AtomicUsize,
 }
 
 impl Spill {
-    pub fn new(folder: PathBuf) -> Arc<Self> {
-        Arc::new(Spill { folder, in_memory: AtomicUsize::new(0), on_disk: AtomicUsize::new(0) })
+    pub fn new(folder: PathBuf, most_in_memory: usize) -> Arc<Self> {
+        Arc::new(Spill { folder, most_in_memory, in_memory: AtomicUsize::new(0), on_disk: AtomicUsize::new(0) })
     }
 
     pub fn has_room(&self) -> bool {
@@ -52,7 +52,7 @@ impl<T: Serialize + DeserializeOwned> Spool<T> {
     }
 
     pub fn push(&mut self, item: T, size: usize) -> Result<()> {
-        if self.file.is_none() && self.spill.in_memory.load(Relaxed) + size <= MEMORY_BYTES {
+        if self.file.is_none() && self.spill.in_memory.load(Relaxed) + size <= self.spill.most_in_memory {
             self.spill.in_memory.fetch_add(size, Relaxed);
             self.held.push_back((item, size));
             return Ok(());

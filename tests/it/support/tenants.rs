@@ -65,6 +65,15 @@ pub fn is_level(unit: &Value) -> bool {
 }
 
 impl Host {
+    /// Waits until each of these has ended its snapshot, whatever writes go on.
+    #[track_caller]
+    pub fn streams_at_all(&self, names: &[&str]) -> Value {
+        let is_loaded = |unit: &Value| {
+            unit["source"]["phase"] == "stream" && super::copies(unit).iter().all(|copy| !copy.ends_with(" loading"))
+        };
+        self.until("the streams", |status| names.iter().all(|name| is_loaded(unit(status, name))))
+    }
+
     /// Waits until it has just these databases, and each is level.
     #[track_caller]
     pub fn streams(&self, names: &[&str]) -> Value {

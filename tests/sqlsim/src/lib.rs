@@ -94,6 +94,11 @@ impl Sim {
         self.server.state.write().held.clear();
     }
 
+    /// How many clients are connected.
+    pub fn connections(&self) -> usize {
+        self.server.sockets.lock().len()
+    }
+
     /// How many sessions are waiting for a lock.
     pub fn blocked_sessions(&self) -> usize {
         self.server.locks.lock().waiting()

@@ -33,6 +33,10 @@ impl Connector {
         }
     }
 
+    pub fn databases(&self) -> Vec<String> {
+        self.database.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.settings.contains_key(key)
     }

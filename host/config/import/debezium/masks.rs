@@ -32,11 +32,16 @@ pub fn write(connector: &mut Connector, draft: &mut Draft) {
             plugins.push((table.to_owned(), config));
         }
     }
+    let databases = connector.databases();
     for (number, (table, config)) in (1..).zip(plugins) {
-        let qualified = [".", r"\."].iter().find_map(|dot| table.strip_prefix(&connector.database)?.strip_prefix(dot));
-        let (names, patterns) =
-            Draft::names_and_patterns([qualified.filter(|rest| rest.contains('.')).unwrap_or(&table)].into_iter());
+        let within = |database: &String| {
+            let rest = [".", r"\."].iter().find_map(|dot| table.strip_prefix(database)?.strip_prefix(dot));
+            rest.filter(|rest| rest.contains('.')).map(|rest| (database.clone(), rest))
+        };
+        let (database, rest) = databases.iter().find_map(within).unzip();
+        let (names, patterns) = Draft::names_and_patterns([rest.unwrap_or(&table)].into_iter());
         draft.heading("[[plugin]]").set("name", format!("mask-{number}")).set("use", "mask");
+        draft.set_if_any("databases", &Vec::from_iter(database.filter(|_| databases.len() > 1)));
         draft.set_if_any("tables", &names).set_if_any("table-pattern", &patterns).set("config", config);
     }
 }

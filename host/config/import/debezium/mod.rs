@@ -36,7 +36,12 @@ pub fn translate(text: &str, offset: Option<&Path>) -> Result<String> {
     source::connection(&mut connector, &mut draft);
     let converters = messages::write(&mut connector, &mut draft);
     sink::write(&mut connector, &mut sink, converters);
-    if let Some(path) = offset {
+    if offset.is_some() && connector.databases().len() > 1 {
+        connector.refuse(
+            "--offset: each of database.names has an offset of its own. Import a copy of the configuration for \
+             each, or leave out --offset",
+        );
+    } else if let Some(path) = offset {
         connector.take("snapshot.mode");
         let resumed = offset::resume_at(&connector, &mut draft, path).with_context(|| path.display().to_string());
         connector.problems.keep(resumed);

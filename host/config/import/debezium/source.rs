@@ -30,9 +30,6 @@ const UNMATCHED: [(&str, &str); 9] = [
 ];
 
 pub fn connection(connector: &mut Connector, draft: &mut Draft) {
-    if connector.database.contains(',') {
-        connector.refuse("database.names: a pipeline reads one database. Import a copy of the configuration for each");
-    }
     if connector.database.is_empty() {
         connector.refuse("it needs database.names");
     }
@@ -55,7 +52,10 @@ pub fn connection(connector: &mut Connector, draft: &mut Draft) {
     let one_database = connector.is_old && !connector.has("database.names");
     draft.heading("[source]");
     for (theirs, ours) in RENAMED {
-        connector.take_any(theirs).into_iter().for_each(|value| connector.pass(draft, ours, value));
+        match (connector.take_any(theirs), connector.databases()) {
+            (Some(_), names) if ours == "database-name" && names.len() > 1 => _ = draft.set(ours, names),
+            (value, _) => value.into_iter().for_each(|value| connector.pass(draft, ours, value)),
+        }
     }
     let password = draft.secret(&connector.take("database.password").unwrap_or_default(), "MSSQL_PASSWORD");
     draft.set("password", password);

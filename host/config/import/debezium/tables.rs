@@ -39,7 +39,8 @@ pub fn select(connector: &mut Connector, draft: &mut Draft) {
         connector.pass(draft, "table-exclude-pattern", excluded);
     }
     let databases = connector.take_any(&["database.include.list", "database.whitelist"]);
-    if databases.is_some_and(|listed| !items(&listed).any(|name| name.eq_ignore_ascii_case(&connector.database))) {
+    let is_in = |listed: &str, own: &String| items(listed).any(|name| name.eq_ignore_ascii_case(own));
+    if databases.is_some_and(|listed| !connector.databases().iter().all(|own| is_in(&listed, own))) {
         connector.refuse("database.include.list doesn't name the connector's database. Remove it");
     }
 }

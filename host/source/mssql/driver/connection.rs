@@ -80,24 +80,9 @@ impl Connection {
         outcome.ok_or_else(silent)?.map_err(lost)
     }
 
-    pub async fn rows(&mut self, statement: &Statement) -> Result<Vec<Row>> {
-        let [rows] = self.sets(statement).await?;
-        Ok(rows)
-    }
-
-    pub async fn row(&mut self, statement: &Statement) -> Result<Option<Row>> {
-        Ok(self.rows(statement).await?.pop())
-    }
-
-    /// The last set also takes the rows of any after it.
-    pub async fn sets<const N: usize>(&mut self, statement: &Statement) -> Result<[Vec<Row>; N]> {
-        let mut sets = std::array::from_fn(|_| Vec::new());
-        self.each(statement, |set, row| {
-            sets[set.min(N - 1)].push(row.clone());
-            Ok(())
-        })
-        .await?;
-        Ok(sets)
+    /// For a statement whose rows are not wanted.
+    pub async fn run(&mut self, statement: &Statement) -> Result<()> {
+        self.each(statement, |_, _| Ok(())).await
     }
 }
 

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
+use super::line::Line;
 use crate::event::{Lsn, Value};
-use crate::source::mssql::driver::{Connection, Row};
+use crate::source::mssql::driver::Row;
 use crate::source::mssql::policy::{Policy, ServerError};
 use crate::source::mssql::tsql::Statement;
 
@@ -39,7 +40,7 @@ pub fn each<T>(rows: &[Row], read: impl Fn(&mut Columns) -> Result<T>) -> Result
 }
 
 pub async fn all<T>(
-    connection: &mut Connection,
+    connection: &mut Line,
     statement: Statement,
     read: impl Fn(&mut Columns) -> Result<T>,
 ) -> Result<Vec<T>> {
@@ -47,7 +48,7 @@ pub async fn all<T>(
 }
 
 pub async fn one<T>(
-    connection: &mut Connection,
+    connection: &mut Line,
     statement: Statement,
     read: impl Fn(&mut Columns) -> Result<T>,
 ) -> Result<Option<T>> {

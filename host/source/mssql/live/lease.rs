@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::decode::{self, Columns};
+use super::line::Line;
 use crate::source::mssql::catalog::LEASE;
 use crate::source::mssql::driver::Connection;
 use crate::source::mssql::options::{Endpoint, Options};
@@ -24,7 +25,7 @@ pub struct LeaseRow {
 
 /// Every statement commits by itself, so a host that freezes holds no lock.
 pub struct LeaseTable {
-    connection: Connection,
+    connection: Line,
     pipeline: String,
     label: String,
 }
@@ -32,7 +33,7 @@ pub struct LeaseTable {
 impl LeaseTable {
     pub async fn connect(options: &Options, pipeline: &str) -> Result<Self> {
         let connection = Connection::open(&Endpoint { read_only: false, ..options.server.clone() }).await?;
-        Ok(LeaseTable { connection, pipeline: pipeline.into(), label: options.label.clone() })
+        Ok(LeaseTable { connection: Line::Own(connection), pipeline: pipeline.into(), label: options.label.clone() })
     }
 
     /// Whether trying again may get past this error, where no connection has worked yet.

@@ -7,6 +7,7 @@ use std::fmt::Write;
 use anyhow::Result;
 
 use super::decode::{self, Columns};
+use super::line::Line;
 use super::server::Live;
 use crate::event::{Lsn, Value};
 use crate::source::mssql::catalog::MARKER;
@@ -41,6 +42,9 @@ impl AskLog for Live {
         let read = |row: &mut Columns| Ok((commit(row)?, row.time("lsn_time_mapping.tran_end_time")?));
         let (window_end, time) = decode::one(&mut self.connection, statement, read).await?.unwrap_or_default();
         self.newest = Some(Commit { lsn: newest, time: time.unwrap_or(0) });
+        if let Line::Shared(share) = &mut self.connection {
+            share.newest = self.newest.filter(|_| time.is_some()).or(share.newest);
+        }
         Ok(LogEnd { newest: self.newest, window_end, offset_minutes })
     }
 

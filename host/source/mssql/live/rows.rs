@@ -101,7 +101,8 @@ impl AskRows for Live {
     async fn limit_lock_wait(&mut self, limit: Option<Duration>) -> Result<()> {
         if self.lock_wait != limit {
             let millis = limit.map_or(-1, |limit| limit.as_millis() as i64);
-            self.connection.rows(&Statement::new(format!("SET LOCK_TIMEOUT {millis}"), [])).await?;
+            let change = format!("SET LOCK_TIMEOUT {millis}");
+            self.connection.set(&change, format!("{}{change}", self.isolation)).await?;
             self.lock_wait = limit;
         }
         Ok(())

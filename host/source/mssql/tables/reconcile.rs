@@ -50,12 +50,12 @@ impl Tables {
         if cleaned { self.reconcile(server).await.map(|()| false) } else { Ok(true) }
     }
 
-    /// Looks at the catalog if nothing else has for a while.
-    pub async fn keep_up<S: Server>(&mut self, server: &mut S) -> Result<()> {
+    /// Looks at the catalog if nothing else has for a while, which is at least `least`.
+    pub async fn keep_up<S: Server>(&mut self, server: &mut S, least: Duration) -> Result<()> {
         if self.refresh_at <= Instant::now() {
             self.refresh(server).await?;
         } else if self.checked.elapsed()
-            > IDLE_CHECK.max(IDLE_CHECK_A_TABLE * self.catalog.version.instances.len() as u32)
+            > IDLE_CHECK.max(least).max(IDLE_CHECK_A_TABLE * self.catalog.version.instances.len() as u32)
         {
             self.confirm_reads(server).await?;
         }

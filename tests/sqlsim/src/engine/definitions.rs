@@ -94,7 +94,11 @@ impl Session {
                 return Err(error(1801, format!("Database '{name}' already exists.")));
             }
             Statement::CreateDatabase(name, collation) => {
-                let database = Database { collation: *collation, ..Database::new(self.server.next_id(), name) };
+                let database = Database {
+                    collation: *collation,
+                    created: Some(self.server.getdate()),
+                    ..Database::new(self.server.next_id(), name)
+                };
                 state.databases.insert(name.to_lowercase(), database);
             }
             Statement::ReadVersions(name, on) => {

@@ -117,6 +117,11 @@ impl Session {
                 self.locking.timeout = (*millis).try_into().ok().map(std::time::Duration::from_millis)
             }
             Statement::DeadlockPriority(priority) => self.locking.priority = *priority,
+            Statement::Use(name)
+                if self.remote && self.server.settings.read().edition == 5 && name.to_lowercase() != self.database =>
+            {
+                return Err(error(40508, "USE statement is not supported to switch between databases."));
+            }
             Statement::Use(name) => output.database_changed(&self.apply().and_then(|()| self.enter(name))?),
             Statement::Wait(delay) => {
                 if let Value::Moment(time) =

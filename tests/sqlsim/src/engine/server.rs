@@ -44,7 +44,7 @@ pub struct Settings {
     /// Whether every new connection reaches a secondary, as while the listener still names the former primary.
     pub is_demoted: bool,
     pub agent_running: bool,
-    /// 3 is Enterprise, and 8 an Azure managed instance.
+    /// 3 is Enterprise, 5 Azure SQL Database, and 8 an Azure managed instance.
     pub edition: i64,
     /// What @@SERVERNAME says. The server's real name is `sqlsim`.
     pub remembered_name: String,
@@ -175,9 +175,10 @@ impl Server {
         let server = Server { settings: settings.into(), last_id: 1000.into(), ..Server::default() };
         let mut state = server.state.write();
         state.logins.insert("sa".into(), Some(crate::PASSWORD.into()));
-        state.databases.extend(
-            (1..).zip(["master", "tempdb", "model", "msdb"]).map(|(id, name)| (name.into(), Database::new(id, name))),
-        );
+        let system = |(id, name): (i64, &str)| {
+            (name.into(), Database { created: Some(server.getdate()), ..Database::new(id, name) })
+        };
+        state.databases.extend((1..).zip(["master", "tempdb", "model", "msdb"]).map(system));
         drop(state);
         Arc::new(server)
     }

@@ -161,6 +161,7 @@ pub struct Alias {
 pub struct Database {
     pub id: i64,
     pub name: String,
+    pub created: Option<crate::data::Moment>,
     /// Changes with anything that a catalog view shows.
     pub version: i64,
     pub tables: BTreeMap<i64, Table>,
@@ -185,6 +186,7 @@ impl Database {
         Database {
             id,
             name: name.into(),
+            created: None,
             version: id,
             tables: BTreeMap::new(),
             names: HashMap::new(),

@@ -163,7 +163,8 @@ impl Session {
             }
             "dbo.sysdatabases" => table("name sysname", databases.map(|d| row![&d.name])),
             "sys.databases" => table(
-                "name sysname, database_id int, is_cdc_enabled bit, replica_id uniqueidentifier, collation_name sysname, is_read_committed_snapshot_on bit",
+                "name sysname, database_id int, is_cdc_enabled bit, replica_id uniqueidentifier, collation_name sysname, is_read_committed_snapshot_on bit, \
+                 create_date datetime, source_database_id int",
                 databases.map(|d| {
                     row![
                         &d.name,
@@ -171,7 +172,9 @@ impl Session {
                         d.cdc.mapping.is_some(),
                         settings.availability_group.then_some(Value::Guid([7; 16])),
                         d.collation.name,
-                        d.reads_versions
+                        d.reads_versions,
+                        d.created,
+                        Value::Null
                     ]
                 }),
             ),
