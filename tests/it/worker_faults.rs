@@ -33,13 +33,14 @@ fn three_workers_killed_frozen_and_started_at_random_leave_postgresql_equal_to_t
         wait_for("a delivery", || workers.iter().zip(&before).any(|(host, before)| delivered(host) > *before));
     };
     for fault in 0..faults {
-        progress(&workers);
+        let at = random.usize(..3);
+        progress(&workers[at..=at]);
         if fault == faults / 2 {
             db.run("ALTER TABLE plain ADD extra int");
             db.enable("plain", ", @capture_instance = N'dbo_plain_v2'");
             db.run("UPDATE plain SET extra = id");
         }
-        let (mut victim, kind) = (workers.swap_remove(random.usize(..3)), (fault + seed) % 3);
+        let (mut victim, kind) = (workers.swap_remove(at), (fault + seed) % 3);
         assert!(!victim.has_ended(), "{}", victim.log());
         println!("fault {fault}: {}", ["a freeze", "a kill", "a stop"][kind as usize]);
         if kind == 0 {

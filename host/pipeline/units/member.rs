@@ -34,9 +34,6 @@ pub enum Leaving {
     Drained,
     /// It stops now. Its state stays.
     Stopped,
-    /// It stops now, and its state is deleted.
-    #[allow(dead_code, reason = "a database's state is always kept")]
-    Discarded,
 }
 
 impl Pipeline {

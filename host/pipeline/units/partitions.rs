@@ -11,10 +11,9 @@ use tokio::sync::{mpsc, oneshot};
 use super::member::{Leaving, Member};
 use super::set::{Units, blocking};
 use super::stored::{StoredUnit, stored_units};
-use crate::backoff::backoff;
 use crate::pipeline::command::Command;
 use crate::pipeline::host::Host;
-use crate::pipeline::problem::{Part, PartKind, Problem};
+use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::recovery::take_partition;
 use crate::pipeline::spec::Pipeline;
 use crate::pipeline::supervisor::Ending;
@@ -48,62 +47,61 @@ impl Member for Partition {
     }
 }
 
+/// Fails while the brokers can't be asked.
+fn brokers() -> Part {
+    PartKind::Server.named("Kafka")
+}
+
 /// Joins the group in the background, and stays in it until the set ends.
-pub fn follow(units: &Arc<Units>) -> Result<()> {
-    for unit in stored_units(&units.pipeline().spec.state)?.unwrap_or_default() {
-        tidy(units, &unit.part)?;
-    }
-    let (units, attending) = (units.clone(), units.attendants.subscribe());
+pub fn follow(units: Arc<Units>, until_caught_up: bool) {
+    units.supervisor.enlist(PartKind::Server, [brokers().name].into_iter());
+    left(&units).iter().for_each(|unit| tidy(&units, &unit.part));
+    let attending = units.attendants.subscribe();
     tokio::spawn(async move {
-        let attend = async {
-            tokio::select! {
-                admitted = admit(&units) => admitted?,
-                () = units.supervisor.ended() => {}
-            }
-            while units.supervisor.ending().is_none() {
-                Session::run(&units).await?;
-            }
-            Ok(())
-        };
-        attend.await.unwrap_or_else(|error| units.supervisor.abort(error));
+        tokio::select! {
+            () = admit(&units, until_caught_up) => {}
+            () = units.supervisor.ended() => {}
+        }
+        while units.supervisor.ending().is_none() {
+            Session::run(&units).await.unwrap_or_else(|error| units.supervisor.abort(error));
+        }
         drop(attending);
     });
-    Ok(())
 }
 
 /// A worker that would be refused each partition must not take any from the others.
-async fn admit(units: &Units) -> Result<()> {
-    for tries in 1.. {
+async fn admit(units: &Units, until_caught_up: bool) {
+    let examine = async || {
         let pipeline = units.pipeline().spec.with_fresh_secrets();
-        match blocking(async move || worker::examine(&pipeline).await).await? {
-            Ok(sampled) => {
-                sampled.refusal()?;
-                ensure!(!sampled.topics.is_empty() || !units.until_caught_up, "none of its topics exists");
-                sampled.survey.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                break;
-            }
-            Err(error) if error.is::<Unreachable>() && !units.supervisor.exits() => {
-                units.set_trouble(Some(error.to_string()));
-                tokio::time::sleep(backoff(tries)).await
-            }
-            Err(error) => return Err(error),
-        }
+        let sampled = blocking(async move || worker::examine(&pipeline).await).await??;
+        ensure!(!sampled.topics.is_empty() || !until_caught_up, "none of its topics exists");
+        sampled.survey.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        sampled.refusal()
+    };
+    while let Err(error) = examine().await {
+        let may_pass = error.is::<Unreachable>() && !units.supervisor.exits();
+        let cause = if may_pass { Cause::SourceUnreachable } else { Cause::SourceRefused };
+        units.supervisor.failed(&brokers(), Problem::new(cause, error));
+        units.supervisor.turn(&brokers()).await;
     }
-    Ok(())
+    units.supervisor.working(&brokers());
 }
 
 /// Discards the outbox of a partition that is not being read. Its dead letters stay, until they are dropped.
-fn tidy(units: &Units, part: &Part) -> Result<()> {
+fn tidy(units: &Units, part: &Part) {
     let folder = units.pipeline().spec.state.of_unit(&key_of(&part.name));
-    let letters = Store::read_or_empty(&folder)?.count_dead_letters()?;
-    if letters == 0 {
-        return units.discard_state(part);
-    }
-    tracing::warn!("this worker keeps {letters} dead letters of {}, whoever reads it now", part.name);
-    // A takeover does the same, where a command still has the folder.
-    let Some(lock) = folder.lock()? else { return Ok(()) };
-    let store = Store::open(&folder, &lock)?;
-    store.forget_progress().and_then(|()| store.commit())
+    let discard = || {
+        let letters = Store::read_or_empty(&folder)?.count_dead_letters()?;
+        if letters == 0 {
+            return units.discard_state(part);
+        }
+        tracing::warn!("this worker keeps {letters} dead letters of {}, whoever reads it now", part.name);
+        let Some(lock) = folder.lock()? else { return Ok(()) };
+        let store = Store::open(&folder, &lock)?;
+        store.forget_progress().and_then(|()| store.commit())
+    };
+    // Only space is at stake, since a takeover discards it too.
+    discard().unwrap_or_else(|error| tracing::warn!("{error:#}"));
 }
 
 /// The partitions that have left dead letters here.
@@ -129,12 +127,15 @@ struct Session<'a> {
 impl Session<'_> {
     async fn run(units: &Arc<Units>) -> Result<()> {
         let options = || units.pipeline().spec.with_fresh_secrets().kafka.context("its source is not Kafka");
-        let (joined, (tell, mut rebalances), (done, mut gone)) =
+        let (joined, (tell, mut rebalances), (done, gone)) =
             (options()?, mpsc::unbounded_channel(), oneshot::channel());
         let mut session = Session { units, member: kafka::Member::new(&joined, tell)?, held: BTreeMap::new() };
         let (member, own, told) = (session.member.clone(), joined.clone(), units.clone());
         std::thread::Builder::new().name("group".into()).spawn(move || {
-            let outcome = member.attend(&own, |trouble| told.set_trouble(trouble));
+            let outcome = member.attend(&own, |trouble| match trouble {
+                Some(why) => told.supervisor.failed(&brokers(), Problem::new(Cause::SourceUnreachable, why)),
+                None => told.supervisor.working(&brokers()),
+            });
             outcome.unwrap_or_else(|error| told.supervisor.abort(error));
             member.close();
             let _ = done.send(());
@@ -148,13 +149,13 @@ impl Session<'_> {
                     () = units.supervisor.ended() => break,
                     Some(rebalance) = rebalances.recv() => match rebalance {
                         Rebalance::Given(partitions) => session.take(partitions)?,
-                        Rebalance::Taken(partitions, _waiting) => session.give_up(partitions).await?,
+                        Rebalance::Taken(partitions, _waiting) => session.give_up(partitions).await,
                     },
                     () = units.all_done() => units.supervisor.end(Ending::CaughtUp),
                     _ = reloads.changed() => if !options()?.joins_as(&joined) { break },
                     _ = ticks.tick() => {
                         // A secret file may have been renewed.
-                        if units.trouble().is_some() && !options()?.joins_as(&joined) {
+                        if units.supervisor.is_failing(&brokers()) && !options()?.joins_as(&joined) {
                             break;
                         }
                         let hosts = session.hosts(session.held.keys());
@@ -166,11 +167,11 @@ impl Session<'_> {
         };
         let served = serve.await;
         let all = session.held.keys().cloned().collect();
-        let outcome = served.and(session.give_up(all).await);
+        session.give_up(all).await;
         session.member.leave();
         drop((session, rebalances));
-        let _ = tokio::time::timeout(PATIENCE, &mut gone).await;
-        outcome
+        let _ = tokio::time::timeout(PATIENCE, gone).await;
+        served
     }
 
     fn take(&mut self, partitions: Vec<Partition>) -> Result<()> {
@@ -190,30 +191,22 @@ impl Session<'_> {
         partitions.filter_map(|partition| Some((partition.clone(), host(partition)?))).collect()
     }
 
-    async fn give_up(&mut self, partitions: Vec<Partition>) -> Result<()> {
-        let hosts = self.hosts(partitions.iter());
+    async fn give_up(&mut self, partitions: Vec<Partition>) {
+        let (hosts, units) = (self.hosts(partitions.iter()), self.units);
+        let remove = |partition: &Partition| units.remove(&partition.to_string(), Leaving::Stopped);
         // A set that is ending stops its units by itself, and keeps their state for `status`.
-        let leave = async |partition: &Partition| {
-            tokio::select! {
-                biased;
-                () = self.units.stopped() => false,
-                () = async { self.units.remove(&partition.to_string(), Leaving::Stopped).await } => true,
-            }
-        };
-        let removed = match self.units.supervisor.ending() {
-            Some(_) => {
-                self.units.stopped().await;
-                Vec::new()
-            }
-            None => join_all(partitions.iter().map(leave)).await,
+        let are_removed = tokio::select! {
+            biased;
+            () = units.stopped() => false,
+            _ = async { join_all(partitions.iter().map(remove)).await }, if units.supervisor.ending().is_none() => true,
         };
         self.commit(hosts).await;
-        partitions.iter().for_each(|partition| _ = self.held.remove(partition));
-        for (partition, _) in partitions.iter().zip(removed).filter(|(_, is_removed)| *is_removed) {
-            tracing::info!("no longer reading {partition}");
-            tidy(self.units, &partition.part())?;
+        for partition in partitions {
+            if self.held.remove(&partition).is_some() && are_removed {
+                tracing::info!("no longer reading {partition}");
+                tidy(units, &partition.part());
+            }
         }
-        Ok(())
     }
 
     /// Only what every sink has been delivered.

@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 use tracing::Instrument;
 
 use super::member::{Leaving, Member};
-use super::stored;
 use crate::event::suggestion;
 use crate::pipeline::candidate::Candidate;
 use crate::pipeline::host::{Host, RunOptions};
 use crate::pipeline::lease::{self, Lease};
 use crate::pipeline::probation::Failures;
 use crate::pipeline::problem::{Cause, Part, Problem};
+use crate::pipeline::recovery::{self, Recovered, Recovery};
 use crate::pipeline::spec::Pipeline;
 use crate::pipeline::supervisor::{Ending, Supervisor};
-use crate::pipeline::unit::key_of;
+use crate::pipeline::unit::{self, key_of};
 use crate::pipeline::versions::LoadedPipeline;
 use crate::store::{Lock, Store};
 
@@ -36,12 +36,10 @@ pub struct Units {
     pub(super) lease: Option<Arc<Lease>>,
     /// Whoever adds units holds a receiver for as long as it has anything to finish.
     pub(super) attendants: watch::Sender<()>,
-    /// Why it can't tell which units it should have.
-    trouble: Mutex<Option<String>>,
     /// By key.
     seats: watch::Sender<BTreeMap<String, Arc<Seat>>>,
     starts: Semaphore,
-    pub(super) until_caught_up: bool,
+    until_caught_up: bool,
     discard: Vec<String>,
     on_probation: Failures,
     _lock: Lock,
@@ -91,9 +89,10 @@ impl Units {
         let folder = pipeline.state.clone();
         let lock = folder.lock()?.with_context(|| folder.in_use())?;
         let store = Store::open(&folder, &lock)?;
-        stored::claim(&store, &pipeline)?;
+        unit::claim(&store, &pipeline)?;
         let candidate = Candidate::load(&store, pipeline, None)?;
         candidate.start_sinks().await?;
+        candidate.start_stages(&store).await?;
         let Candidate { pipeline: whole, history, .. } = candidate;
         if let Some(lease) = &options.lease {
             lease.expect(whole.swaps()).await?;
@@ -113,7 +112,6 @@ impl Units {
             changing: RwLock::default(),
             lease: options.lease,
             attendants: watch::Sender::new(()),
-            trouble: Mutex::default(),
             seats: watch::Sender::default(),
             starts: Semaphore::new(AT_ONCE),
             until_caught_up: options.until_caught_up,
@@ -144,7 +142,23 @@ impl Units {
 
     /// Starts it in the background. False where one of its name is there, though it may be leaving.
     pub fn add(self: &Arc<Self>, member: Arc<dyn Member>) -> bool {
+        self.share_among(self.seats.borrow().len() + 1);
         self.seat_as(member, None)
+    }
+
+    /// Each gets its share of memory by the number that there will be.
+    pub fn add_all(self: &Arc<Self>, members: Vec<Arc<dyn Member>>) {
+        self.share_among(self.seats.borrow().len() + members.len());
+        members.into_iter().for_each(|member| _ = self.seat_as(member, None));
+    }
+
+    fn share_among(&self, count: usize) {
+        self.pipeline().spec.pools.iter().for_each(|pools| pools.set_units(count));
+    }
+
+    /// Whether a standby must recover this unit's state before it can run.
+    pub fn is_outdated(&self, unit: &Store) -> Result<bool> {
+        Ok(self.lease.is_some() && recovery::is_outdated(unit, &self.store.lock())?)
     }
 
     /// For one that has left with entries still in its outbox: it delivers those, and reads nothing.
@@ -197,9 +211,6 @@ impl Units {
             () = self.supervisor.ended() => return,
         }
         *seat.host.lock() = None;
-        if *seat.leaving.borrow() == Some(Leaving::Discarded) {
-            self.discard_state(&seat.part).unwrap_or_else(|error| self.supervisor.abort(error));
-        }
         self.seats.send_modify(|seats| {
             seats.remove(&key_of(&seat.part.name));
             self.supervisor.enlist(seat.part.kind, seats.values().map(|seat| seat.part.name.clone()));
@@ -218,10 +229,16 @@ impl Units {
 
     pub(super) fn discard_state(&self, part: &Part) -> Result<()> {
         let folder = self.pipeline().spec.state.of_unit(&key_of(&part.name)).0;
+        // A report that is opening its state file would add files while they are being deleted.
+        let aside = folder.with_extension("discarded");
+        let delete = || {
+            aside.exists().then(|| std::fs::remove_dir_all(&aside)).transpose()?;
+            std::fs::rename(&folder, &aside).and_then(|()| std::fs::remove_dir_all(&aside))
+        };
         if folder.try_exists()? {
-            std::fs::remove_dir_all(&folder).with_context(|| format!("can't delete {}", folder.display()))?;
+            delete().with_context(|| format!("can't delete {}", folder.display()))?;
         }
-        stored::enter(&self.store.lock(), part, false)
+        unit::enter(&self.store.lock(), part, false)
     }
 
     async fn run(self: &Arc<Self>, seat: &Arc<Seat>) -> Result<()> {
@@ -261,10 +278,11 @@ impl Units {
     }
 
     async fn start_host(&self, seat: &Seat) -> Result<Arc<Host>> {
-        stored::enter(&self.store.lock(), &seat.part, true)?;
+        unit::enter(&self.store.lock(), &seat.part, true)?;
         if !seat.is_leaving() {
             let own = self.pipeline().spec.for_member(&seat.member);
             seat.member.prepare(&own).await.map_err(|problem| anyhow!(Unprepared(problem)))?;
+            self.take_over(own).await.map_err(|error| anyhow!(Unprepared(Problem::new(Cause::Unavailable, error))))?;
         }
         let _unchanged = self.changing.read().await;
         let whole = self.pipeline();
@@ -280,6 +298,22 @@ impl Units {
         let host = Host::start(whole.spec.for_member(&seat.member), options).await?;
         *seat.host.lock() = Some(host.clone());
         Ok(host)
+    }
+
+    async fn take_over(&self, own: Pipeline) -> Result<()> {
+        let Some(lease) = &self.lease else { return Ok(()) };
+        if !self.is_outdated(&Store::read_or_empty(&own.state)?)? {
+            return Ok(());
+        }
+        // A host that was frozen must not claim what its successor has.
+        ensure!(lease.is_fresh(), "it waits until this host has renewed its lease");
+        let recovered = Recovery::take_over_unit(own, lease).await.context("it could not be taken over")?;
+        if let Some(Recovered { after, copies, notes, .. }) = recovered {
+            tracing::info!("taken over, after commit {after}");
+            let stale = copies.iter().map(|copy| format!("{} in {} is stale", copy.table, copy.sink));
+            stale.chain(notes).for_each(|line| tracing::warn!("{line}"));
+        }
+        Ok(())
     }
 
     /// Resolves once there are units, and each has read all that it was asked to.
@@ -313,15 +347,6 @@ impl Units {
         for seat in self.seats() {
             let _ = seat.is_done.subscribe().wait_for(|&is_done| is_done).await;
         }
-    }
-
-    pub(super) fn trouble(&self) -> Option<String> {
-        self.trouble.lock().clone()
-    }
-
-    pub(super) fn set_trouble(&self, trouble: Option<String>) {
-        let old = std::mem::replace(&mut *self.trouble.lock(), trouble.clone());
-        trouble.filter(|_| old.is_none()).inspect(|why| tracing::warn!("{why}. Trying again"));
     }
 }
 
