@@ -105,6 +105,8 @@ fn troubles(report: &Report) -> String {
     let parts = parts.chain(more(failing.len()).filter(|_| failing.len() > shown));
     let mut copies: Vec<_> =
         copies_in(report).filter(|(_, copy)| !matches!(copy.state, CopyState::Complete | CopyState::Feed)).collect();
+    // A worker's are all so, and nothing can be done about it.
+    copies.retain(|(_, copy)| copy.state != CopyState::Unverified || copy.remedy.is_some());
     copies.sort_by_key(|(_, copy)| copy.state != CopyState::Stale);
     let lines = copies.iter().take(MOST_TABLES).map(|(whose, copy)| {
         let since = copy

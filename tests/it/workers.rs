@@ -272,6 +272,52 @@ fn frozen_worker_commits_nothing_after_its_partition_has_moved() {
 }
 
 #[test]
+fn worker_that_finds_a_later_epoch_commits_nothing_until_it_has_taken_its_partition_again() {
+    let kafka = Kafka::start();
+    let (topic, job) = (debezium(&kafka, 1), worker(&kafka, LOG));
+    let (target, early) = (Target::sqlite(&job), job.path("early.db"));
+    topic.insert(0, 1);
+    job.catch_up();
+    target.run(&format!("VACUUM INTO '{}'", early.display()));
+    topic.insert(0, 2);
+    (0..2).for_each(|_| _ = job.catch_up());
+    let later = target.run("SELECT receipt FROM lsnpipe_receipts").remove(0);
+    std::fs::rename(early, job.path("copy.db")).unwrap();
+    let host = job.start();
+    host.until("the second row", |status| status["sinks"][0]["events"] == 1);
+    // As a frozen worker would, which woke in the middle of its takeover.
+    target.run(&format!("UPDATE lsnpipe_receipts SET receipt = '{later}'"));
+    topic.insert(0, 3);
+    host.logs("another worker has taken it over");
+    let logged = || target.run("SELECT id FROM log_item ORDER BY _seq");
+    wait_for("the last row", || logged().len() > 2);
+    host.stop(Signal::TERM).ok();
+    assert_eq!(logged(), ["1", "2", "3"]);
+}
+
+#[test]
+fn new_topic_joins_by_the_pattern_and_leaves_by_a_reload() {
+    let kafka = Kafka::start();
+    let (topic, mut job) = (debezium(&kafka, 1), worker(&kafka, ""));
+    let (host, other) = (job.start(), format!("{}.other", kafka.prefix));
+    host.reads(1);
+    kafka.create(&other, 1);
+    Debezium::new(&kafka.brokers, &other).insert(0, 1);
+    assert_eq!(brief(&host.events(1)), ["c1"]);
+    job.cli(&["status", "p.toml"]).ok().says(&[&format!("{other}-0")]);
+    job.source = job.source.replace("topic-pattern", &format!("topics = '{}'\n#", topic.topic));
+    job.rewrite("");
+    job.cli(&["reload", "p.toml"]).ok();
+    host.logs(&format!("no longer reading {other}-0"));
+    topic.insert(0, 2);
+    assert_eq!(brief(&host.events(2)), ["c1", "c2"]);
+    job.source = job.source.replace("group = '", "group = 'another ");
+    job.rewrite("");
+    job.cli(&["reload", "p.toml"]).says(&["`group` change only with a restart"]);
+    assert_eq!(host.reads(1)["units"][0]["unit"]["name"], format!("{}-0", topic.topic));
+}
+
+#[test]
 fn removed_offsets_and_a_recreated_topic_stop_a_worker_until_the_gap_is_accepted() {
     let mut kafka = Kafka::start();
     let (topic, job) = (debezium(&kafka, 1), worker(&kafka, LITE));

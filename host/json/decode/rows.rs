@@ -74,7 +74,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Whether all but its key is what Debezium fills a missing value with.
+    /// Whether all but its key is what Debezium writes for a missing value: null, the default, or its type's zero.
     fn is_blank(&self, image: &Image) -> bool {
         const FILLERS: [&str; 13] = [
             "null",
@@ -94,7 +94,6 @@ impl<'a> Rows<'a> {
         let table = &self.batch.table;
         let others = table.columns.iter().zip(&self.shape.defaults).filter(|(one, _)| !table.key.contains(&one.name));
         let mut cells = others.filter_map(|(column, default)| Some((image.get(&column.name)?.get(), column, default)));
-        // A required column has a filler for each type, so any optional one that is filled tells more.
         !table.key.is_empty()
             && cells.all(|(json, column, default)| {
                 json == "null" || default.as_deref() == Some(json) || !column.nullable && FILLERS.contains(&json)

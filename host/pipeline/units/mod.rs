@@ -1,7 +1,7 @@
 //! Many units in one process. A unit is a whole `Host`, with its own state file and its own receipts.
 //!
-//! `set` runs whatever it is told to add, and knows nothing of where units come from: `databases` is one
-//! such teller. The state folder's own state file holds the plugins' versions, which every unit follows.
+//! `set` runs whatever it is told to add, and knows nothing of where units come from: `databases` and
+//! `partitions` tell it. The state folder's own state file holds the plugins' versions, which every unit follows.
 
 mod change;
 mod databases;

@@ -20,7 +20,6 @@ impl fmt::Display for Unreachable {
     }
 }
 
-#[cfg_attr(not(feature = "kafka"), allow(dead_code))]
 pub enum Polled {
     Message(Received),
     /// With the next offset, where any has been passed. A transaction's marker takes one, and is no message.
@@ -28,7 +27,6 @@ pub enum Polled {
     Nothing,
 }
 
-#[cfg_attr(not(feature = "kafka"), allow(dead_code))]
 pub enum Rebalance {
     Given(Vec<Partition>),
     /// The group waits until the sender is dropped.

@@ -5,6 +5,7 @@
 #[cfg_attr(not(feature = "kafka"), path = "no_client.rs")]
 mod client;
 mod engine;
+#[cfg_attr(not(feature = "kafka"), allow(dead_code, reason = "only a client makes these"))]
 mod log;
 mod options;
 mod survey;

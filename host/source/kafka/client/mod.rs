@@ -86,7 +86,7 @@ fn received(message: &BorrowedMessage) -> Received {
     let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
     Received {
         offset: message.offset(),
-        time: message.timestamp().to_millis().unwrap_or(0),
+        time: message.timestamp().to_millis().unwrap_or(0).max(0),
         key: message.key().map(Vec::from),
         value: message.payload().map(Vec::from),
         headers: headers.map(|header| (header.key.into(), header.value.unwrap_or_default().into())).collect(),
