@@ -8,7 +8,7 @@ use super::args::{Init, Setup as SetupArgs};
 use super::say;
 use super::units::within;
 use crate::config::{self, Document, Draft};
-use crate::pipeline::Invalid;
+use crate::pipeline::{Invalid, Pipeline};
 use crate::source::{self, Endpoint, Login, Options, Platform, Setup};
 
 pub async fn init(args: Init) -> Result<()> {
@@ -110,7 +110,7 @@ fn advise(error: anyhow::Error) -> anyhow::Error {
 pub async fn setup(args: SetupArgs) -> Result<()> {
     let whole = args.pipeline.origin().load()?;
     // The pipeline's own login may not see the databases yet.
-    let mut as_seen = whole.clone();
+    let mut as_seen = Pipeline { rebuild: None, ..whole.clone() };
     as_seen.source.server = as_admin(whole.source.server.clone(), args.admin_user.clone())?;
     for mut pipeline in args.pipeline.each_of(&as_seen).await.map_err(advise)? {
         let database = pipeline.source.server.database;

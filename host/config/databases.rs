@@ -57,7 +57,7 @@ impl Sharing {
 
     pub fn apply(self, pipeline: &mut Pipeline) -> Result<()> {
         let Sharing { standby_database, source, sink, memory } = self;
-        if !pipeline.has_units() {
+        if pipeline.databases.is_none() {
             let is_given = standby_database.is_some() || source.is_some() || sink.is_some() || memory.is_some();
             ensure!(!is_given, "`pool` and standby.database are for a list in database-name, or a database-pattern");
             return Ok(());

@@ -134,6 +134,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
         (plugin(&mut section, "", base, true)?, plugin(&mut section, "deserializer.", base, false)?);
     let (tables, on_error) = (section.list("tables")?, section.choice("on-error", &POLICIES)?.unwrap_or_default());
     let start = section.choice("start", &[("now", Start::Now), ("snapshot", Start::Snapshot)])?;
+    let has_unique_keys = section.flag("unique-keys")?.unwrap_or(false);
     section.finish()?;
     if has_deserializer && deserializer.is_none() {
         return Err(section.missing("deserializer.use"));
@@ -145,6 +146,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
         on_error,
         start,
         has_plugins: false,
+        has_unique_keys,
     })
 }
 

@@ -52,8 +52,15 @@ pub struct Swapped {
 
 pub async fn survey(pipeline: &Pipeline, store: &Store) -> Result<Survey> {
     let (state, requests) = (source_state(store)?, store.requests()?);
-    let answer = tokio::time::timeout(PATIENCE, source::survey(&pipeline.source, &state, &requests)).await;
-    answer.with_context(|| format!("SQL Server did not answer in {PATIENCE:?}"))?
+    patiently(&pipeline.source, source::survey(&pipeline.source, &state, &requests)).await
+}
+
+pub async fn patiently<T>(source: &source::Options, question: impl Future<Output = Result<T>>) -> Result<T> {
+    // Through a pool, each statement may first wait behind those of every other database.
+    let patience = if source.pool.is_some() { PATIENCE * 15 } else { PATIENCE };
+    tokio::time::timeout(patience, question)
+        .await
+        .with_context(|| format!("SQL Server did not answer in {patience:?}"))?
 }
 
 /// What a preview is to know of the source.

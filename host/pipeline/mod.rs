@@ -36,6 +36,7 @@ mod spec;
 mod stage;
 mod standby;
 mod supervisor;
+mod tenancy;
 mod unit;
 mod units;
 mod verify;

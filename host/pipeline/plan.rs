@@ -94,8 +94,8 @@ pub async fn plan(
     let asked: Vec<_> =
         pipeline.spec.sinks.iter().filter_map(|sink| Some((sink, patience(sink, reshaped(sink))?))).collect();
     let schemas = outputs.into_iter().map(|output| output.batch).collect();
-    let mut planned =
-        Planned { plan: Plan { steps, problems: Vec::new() }, ledger, layout, schemas, unanswered: BTreeMap::new() };
+    let problems = super::tenancy::problems(pipeline, &layout);
+    let mut planned = Planned { plan: Plan { steps, problems }, ledger, layout, schemas, unanswered: BTreeMap::new() };
     ask_targets(pipeline, store, &asked, &mut planned).await?;
     Ok(planned)
 }

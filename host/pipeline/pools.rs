@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
@@ -14,6 +15,7 @@ use crate::target::sql::Address;
 
 /// How many plans may be asking their targets at once, each with a connection of its own.
 const ASKING: usize = 4;
+const SHORTEST_TURN: Duration = Duration::from_secs(1);
 const SMALLEST_PAGE: usize = 32 << 10;
 
 pub struct Pools {
@@ -35,7 +37,8 @@ pub struct Turns {
 
 pub struct Turn {
     turns: Arc<Turns>,
-    pub since: Instant,
+    /// When it began, and then until when it may be kept with a backlog.
+    time: Instant,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -85,12 +88,21 @@ impl Turns {
             self.asked.notify_one();
             permit = self.free.clone().acquire_owned().await.ok();
         }
-        Turn { turns: self.clone(), since: Instant::now(), _permit: permit }
+        Turn { turns: self.clone(), time: Instant::now(), _permit: permit }
     }
 }
 
 impl Turn {
-    pub fn is_wanted(&self) -> bool {
+    /// The sink has opened. At least as long again goes to delivering, or a slow target would get little done.
+    pub fn opened(&mut self) {
+        self.time = Instant::now() + self.time.elapsed().max(SHORTEST_TURN);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_wanted() && self.time <= Instant::now()
+    }
+
+    fn is_wanted(&self) -> bool {
         self.turns.waiting.load(Ordering::SeqCst) > 0
     }
 

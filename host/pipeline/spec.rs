@@ -134,6 +134,8 @@ pub struct SinkSpec {
     pub start: Option<Start>,
     /// Whether some stages are for it alone.
     pub has_plugins: bool,
+    /// The user's word that no two databases give it the same key in one table.
+    pub has_unique_keys: bool,
 }
 
 impl PluginSpec {
@@ -209,7 +211,15 @@ pub fn exclude(batch: &mut Batch, sink: &str, sinks: &[SinkSpec]) {
 
 impl SinkSpec {
     pub fn new(plugin: PluginSpec) -> Self {
-        SinkSpec { plugin, deserializer: None, tables: None, on_error: OnError::Stop, start: None, has_plugins: false }
+        SinkSpec {
+            plugin,
+            deserializer: None,
+            tables: None,
+            on_error: OnError::Stop,
+            start: None,
+            has_plugins: false,
+            has_unique_keys: false,
+        }
     }
 
     /// Whether a batch in the outbox is for it. Its own plugins may have renamed the table.

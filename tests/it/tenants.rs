@@ -27,7 +27,7 @@ fn each_database_has_its_own_cursor_receipt_and_schema() {
     let lite = Target::sqlite(&job);
     assert_eq!(lite.run("SELECT * FROM north_item UNION ALL SELECT * FROM south_item"), ["1|north|1", "1|south|7"]);
     assert_eq!(lite.run("SELECT name FROM lsnpipe_receipts ORDER BY 1"), ["p.north.lite", "p.south.lite"]);
-    let filed = job.filed().into_iter().map(|event| format!("{} {}", event["source"]["db"], event["op"]));
+    let filed = job.filed_by_all().into_iter().map(|event| format!("{} {}", event["source"]["db"], event["op"]));
     assert_eq!(Vec::from_iter(filed), [r#""north" "r""#, r#""south" "r""#, r#""south" "u""#]);
     assert_eq!(copies(unit(&job.status(), "south")), ["file dbo.item complete", "lite dbo.item complete"]);
     job.cli(&["status", "p.toml"]).ok().says(&["DATABASE", "north", "4 complete"]);
@@ -41,7 +41,7 @@ fn state_of_one_database_is_never_taken_for_that_of_many() {
     job.attempt(&["database-name=['north']"]).fails(2, &["state of the one database north"]);
     job.attempt(&["database-name=['north']", "name=q", "state-dir=q"]).ok();
     job.attempt(&["name=q", "state-dir=q"]).fails(2, &["state of many databases"]);
-    assert_eq!(job.filed().len(), 2);
+    assert_eq!(job.filed_by_all().len(), 1);
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn paused_database_holds_up_no_other_and_resumes_by_its_printed_remedy() {
 #[test]
 fn failure_of_one_database_ends_a_host_that_exits() {
     let tenants = both(1);
-    let job = tenants.job("database-name = ['north', 'wets']", "", LITE);
+    let job = tenants.job("database-name = ['north', 'wets']", "", FILE_SINK);
     job.start().end().fails(1, &["the database wets", "database-name"]);
 }
 
@@ -148,7 +148,7 @@ fn database_that_leaves_the_list_goes_on_from_its_cursor_when_it_returns() {
     job.rewrite(FILE_SINK);
     job.cli(&["reload", "p.toml"]).ok();
     host.until("the insert", |status| unit(status, "south")["sinks"][0]["events"] == 1);
-    assert_eq!(brief(&job.filed()), ["r1", "r1", "c2"]);
+    assert_eq!(brief(&job.filed_by_all()), ["r1", "r1", "c2"]);
 }
 
 #[test]
@@ -249,4 +249,18 @@ fn debeziums_database_names_become_a_list_and_a_mask_stays_with_its_database() {
     assert_eq!([&file["plugin"][0]["databases"], &file["plugin"][1]["databases"]], [&json!(["north"]), &Value::Null]);
     assert_eq!(file["plugin"][0]["tables"], json!(["dbo.item"]));
     job.cli(&["import", "c.json", "--offset", "c.json"]).fails(2, &["an offset of its own"]);
+}
+
+#[test]
+fn table_in_which_tenants_would_overwrite_each_other_is_refused() {
+    let tenants = both(1);
+    let job = tenants.job(BOTH, "", LITE);
+    job.cli(&["check", "p.toml"]).fails(1, &["all 2 databases: the sink lite would put every database's dbo.item"]);
+    job.attempt(&[]).fails(1, &["overwrite each other"]);
+    job.rewrite(&format!("{}{LITE}", KEYED_BY_DATABASE.replace("database_name", "table_name")));
+    job.attempt(&[]).fails(1, &["overwrite each other"]);
+    tenants.run("south", "UPDATE item SET id = 2");
+    job.rewrite(&format!("{LITE}unique-keys = true"));
+    job.catch_up();
+    assert_eq!(Target::sqlite(&job).run("SELECT id, name FROM item ORDER BY 1"), ["1|north", "2|south"]);
 }

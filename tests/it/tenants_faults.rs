@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 const FOUR: [&str; 4] = ["t1", "t2", "t3", "t4"];
-const ALL: &str = "database-pattern = 't\\d'\nidle-poll-interval = '20ms'";
+const ALL: &str = "database-pattern = 't\\d'\nidle-poll-interval = '200ms'";
 const TIGHT: &str = "on-failure = 'pause'\npool = { source = 3, sink = 2 }";
 const CHANGELOG: &str = "config.mode = 'changelog'\n";
 const MASK: &str = "[[plugin]]\nuse = 'mask'\nconfig = { columns = ['other'], optional = true }\n";
@@ -26,7 +26,7 @@ fn assert_each_row_once(tenants: &Tenants, targets: &[Target]) {
     }
 }
 
-fn insert_in_each(tenants: &Tenants, id: usize) {
+fn insert_in_each(tenants: &Tenants, id: i32) {
     FOUR.iter().for_each(|name| _ = tenants.run(name, &format!("INSERT item VALUES ({id}, DB_NAME(), 0)")));
 }
 
@@ -53,9 +53,10 @@ fn under_writes(tenants: &Tenants, work: impl FnOnce()) {
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            // Downwards, so that no snapshot has to chase them.
             for id in (1000..).take_while(|_| !done.load(Ordering::Relaxed)) {
-                insert_in_each(tenants, id);
-                std::thread::sleep(std::time::Duration::from_millis(50));
+                insert_in_each(tenants, -id);
+                std::thread::sleep(std::time::Duration::from_millis(200));
             }
         });
         let _stops = Stops(&done);
@@ -97,11 +98,11 @@ fn no_row_is_lost_or_repeated_through_kills_cuts_a_deleted_state_folder_and_a_re
     job.catch_up();
     assert_each_row_once(&tenants, &targets);
     for name in FOUR {
-        let own = job.filed().into_iter().filter(|event| event["source"]["db"] == name);
-        let mut ids: Vec<_> = own.map(|event| event["after"]["id"].as_u64().unwrap()).collect();
+        let own = job.filed_by_all().into_iter().filter(|event| event["source"]["db"] == name);
+        let mut ids: Vec<_> = own.map(|event| event["after"]["id"].as_i64().unwrap()).collect();
         ids.sort();
         assert_eq!(
-            Vec::from_iter(ids.iter().map(u64::to_string)),
+            Vec::from_iter(ids.iter().map(i64::to_string)),
             tenants.run(name, "SELECT id FROM item ORDER BY id")
         );
         assert!(copies(unit(&job.status(), name)).iter().all(|copy| copy.ends_with(" complete")));
@@ -184,7 +185,7 @@ fn standby_refuses_what_it_could_not_take_over() {
     job.standby("a").end().fails(2, &["needs standby.database"]);
     let job = job.with("standby.database = 'shop'", FILE_SINK);
     job.standby("a").end().fails(2, &["the sink file doesn't"]);
-    job.rewrite(LITE);
+    job.rewrite(&format!("{KEYED_BY_DATABASE}{LITE}"));
     job.catch_up();
     job.standby("a").logs("has run without --standby");
 }

@@ -5,10 +5,10 @@ use rustix::process::Signal;
 use crate::support::*;
 
 const PATTERN: &str =
-    "database-pattern = 'tenant_\\d+'\ndatabase-exclude-pattern = 'tenant_0'\nidle-poll-interval = '20ms'";
+    "database-pattern = 'tenant_\\d+'\ndatabase-exclude-pattern = 'tenant_0'\nidle-poll-interval = '200ms'";
 
 fn filed(job: &Job) -> Vec<String> {
-    let events = job.filed();
+    let events = job.filed_by_all();
     let named = |(event, brief): (&Value, String)| format!("{} {brief}", event["source"]["db"].as_str().unwrap());
     events.iter().zip(brief(&events)).map(named).collect()
 }
@@ -92,5 +92,5 @@ fn odd_name_stays_a_name_in_folders_receipts_and_commands() {
     host.streams(&[name]);
     job.cli(&["resync", "p.toml", "--database", name, "--sink", "lite"]).ok();
     assert_eq!(Target::sqlite(&job).run("SELECT tenant FROM item"), [name]);
-    assert_eq!((job.filed().len(), job.path("p.state/units").read_dir().unwrap().count()), (1, 1));
+    assert_eq!((job.filed_by_all().len(), job.path("p.state/units").read_dir().unwrap().count()), (1, 1));
 }

@@ -10,7 +10,7 @@ use crate::kafka::Kafka;
 use crate::support::*;
 
 const SIX: [&str; 6] = ["t1", "t2", "t3", "t4", "t5", "t6"];
-const ALL: &str = "database-pattern = 't\\d'\nidle-poll-interval = '20ms'";
+const ALL: &str = "database-pattern = 't\\d'\nidle-poll-interval = '200ms'";
 const TIGHT: &str = "on-failure = 'pause'\npool = { source = 2, sink = 2, memory = '1MiB' }";
 const COUNTS: &str = "SELECT COUNT(DISTINCT tenant), COUNT(*), SUM(qty) FROM item WHERE tenant = name";
 
@@ -39,12 +39,12 @@ fn restore_is_noticed_by_a_database_that_held_no_connection_at_the_time() {
     let job = tenants.job(ALL, &format!("on-stale = 'resync'\n{TIGHT}"), &format!("{KEYED_BY_DATABASE}{LITE}"));
     let (host, lite) = (job.start(), Target::sqlite(&job));
     host.streams(&SIX);
-    let each = |script: &str| SIX.iter().for_each(|name| _ = tenants.run(name, &script.replace("NAME", name)));
-    each("BACKUP DATABASE NAME TO DISK = 'NAME'");
+    let each = |script: &str| SIX.iter().for_each(|name| _ = tenants.run(name, &script.replace("{db}", name)));
+    each("BACKUP DATABASE {db} TO DISK = '{db}'");
     each("INSERT item VALUES (2, DB_NAME(), 100)");
     wait_for("the rows that will be lost", || lite.run(COUNTS) == ["6|12|606"]);
     host.freeze();
-    each("USE master; RESTORE DATABASE NAME FROM DISK = 'NAME'");
+    each("USE master; RESTORE DATABASE {db} FROM DISK = '{db}'");
     // The new history passes the old cursor, so only a look at the history can tell.
     (3..9).for_each(|id| each(&format!("INSERT item VALUES ({id}, DB_NAME(), 1)")));
     host.signal(Signal::CONT);

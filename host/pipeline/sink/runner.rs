@@ -21,8 +21,6 @@ use crate::plugin::{Fault, FaultKind, Plugin};
 use crate::store::Store;
 
 const TICK: Duration = Duration::from_secs(1);
-/// How long a sink with a backlog keeps its target from a unit that waits.
-const TURN: Duration = Duration::from_secs(1);
 const LONGEST_CALL: Duration = Duration::from_secs(4 * 3600);
 const MOST_TRAPS: u32 = 3;
 /// How long a sink that is being replaced may take to commit. What it hasn't, the next one is given.
@@ -143,7 +141,7 @@ impl Runner {
                     self.recover(interruption);
                 }
             }
-            if is_open && self.turn.as_ref().is_some_and(|turn| turn.is_wanted() && turn.since.elapsed() > TURN) {
+            if is_open && self.turn.as_ref().is_some_and(Turn::is_over) {
                 self.give_way().await;
             }
         }
@@ -178,6 +176,7 @@ impl Runner {
                 return Err(Interruption::Problem(Problem::new(Cause::SinkFailed, untracked_in_unit(&self.part.name))));
             }
             self.status.lock().guarantee = if tracked { "exactly-once" } else { "at-least-once" }.into();
+            self.turn.iter_mut().for_each(Turn::opened);
             self.context.outbox.has_opened(&self.part.name);
             return Ok(());
         }

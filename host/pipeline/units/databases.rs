@@ -11,13 +11,13 @@ use super::member::{Leaving, Member};
 use super::set::Units;
 use super::stored::{StoredUnit, stored_units};
 use crate::event::suggestion;
-use crate::pipeline::candidate::PATIENCE;
-use crate::pipeline::change::{Tables, preview, survey};
+use crate::pipeline::change::{Tables, patiently, preview, survey};
 use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::source_state;
 use crate::pipeline::spec::Pipeline;
 use crate::pipeline::supervisor::Ending;
 use crate::pipeline::unit::key_of;
+use crate::plugin::Code;
 use crate::source::{self, LeaseTable};
 use crate::store::Store;
 
@@ -39,6 +39,10 @@ impl Member for Database {
         pipeline.source.server.database.clone_from(&self.name);
         pipeline.stages.retain(|stage| stage.databases.as_ref().is_none_or(|chosen| chosen.includes(&self.name)));
         for sink in &mut pipeline.sinks {
+            // It lists its folder, which others' files must not fill, nor vanish from meanwhile.
+            if matches!(&sink.plugin.code, Code::Bundled(name) if name == "file") {
+                sink.plugin.grants.dir.iter_mut().for_each(|dir| dir.push(key_of(&self.name)));
+            }
             sink.has_plugins = pipeline.stages.iter().any(|stage| stage.sink.as_ref() == Some(&sink.plugin.name));
         }
     }
@@ -50,7 +54,8 @@ impl Member for Database {
     /// A database matches a pattern from the moment that it is created, before it has tables, CDC or grants.
     fn prepare<'a>(&'a self, own: &'a Pipeline) -> LocalBoxFuture<'a, Result<(), Problem>> {
         let is_ready = async move {
-            let store = Store::read_or_empty(&own.state)?;
+            // Its start says what is wrong with a state file.
+            let Ok(store) = Store::read_or_empty(&own.state) else { return Ok(()) };
             if source_state(&store)?.stream.is_some() {
                 return Ok(());
             }
@@ -83,9 +88,8 @@ fn has_pattern(whole: &Pipeline) -> bool {
 async fn names(whole: &Pipeline) -> Result<Vec<String>> {
     let mut names = BTreeMap::new();
     if let Some(chosen) = whole.databases.as_ref().filter(|_| has_pattern(whole)) {
-        let options = source::Options { pool: whole.source.pool.clone(), ..whole.with_fresh_secrets().source };
-        let all = tokio::time::timeout(PATIENCE, source::list_databases(&options)).await;
-        for name in all.with_context(|| format!("SQL Server did not answer in {PATIENCE:?}"))?? {
+        let options = whole.with_fresh_secrets().source;
+        for name in patiently(&options, source::list_databases(&options)).await? {
             if let Some(twin) = chosen.includes(&name).then(|| names.insert(key_of(&name), name.clone())).flatten() {
                 bail!("the databases {twin} and {name} differ only in case. Give one a pipeline of its own");
             }
@@ -161,16 +165,20 @@ pub async fn follow(units: &Arc<Units>, until_caught_up: bool) -> Result<()> {
     Ok(())
 }
 
+fn cause(may_pass: bool) -> Cause {
+    if may_pass { Cause::SourceUnreachable } else { Cause::SourceRefused }
+}
+
 impl Follower {
     async fn look(&mut self) {
         let (whole, supervisor) = (self.units.pipeline(), self.units.supervisor.clone());
         let (wanted, problem) = match names(&whole.spec).await {
-            Ok(names) if names.is_empty() => (names, Some(Problem::new(self.cause(!self.until_caught_up), NO_MATCH))),
+            Ok(names) if names.is_empty() => (names, Some(Problem::new(cause(!self.until_caught_up), NO_MATCH))),
             Ok(names) => (names, None),
             // Those that it has are kept, so that at least their sinks go on.
             Err(error) => {
                 let may_pass = self.has_listed || LeaseTable::may_pass(&error) && !supervisor.exits();
-                (self.known(&whole.spec), Some(Problem::new(self.cause(may_pass), error)))
+                (self.known(&whole.spec), Some(Problem::new(cause(may_pass), error)))
             }
         };
         self.has_listed |= problem.as_ref().is_none_or(|problem| problem.detail == NO_MATCH);
@@ -179,10 +187,6 @@ impl Follower {
             None => supervisor.working(&self.server),
         }
         self.reconcile(&whole.spec, wanted).await;
-    }
-
-    fn cause(&self, may_pass: bool) -> Cause {
-        if may_pass { Cause::SourceUnreachable } else { Cause::SourceRefused }
     }
 
     fn known(&self, whole: &Pipeline) -> Vec<String> {

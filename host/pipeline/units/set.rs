@@ -242,7 +242,7 @@ impl Units {
             permit = self.starts.acquire() => permit?,
             () = self.supervisor.ended() => return Ok(()),
         };
-        let host = blocking(async move || units.start_host(&own).await).await??;
+        let Some(host) = blocking(async move || units.start_host(&own).await).await?? else { return Ok(()) };
         drop(permit);
         self.supervisor.working(&seat.part);
         let mut is_draining = false;
@@ -269,11 +269,15 @@ impl Units {
         }
     }
 
-    async fn start_host(&self, seat: &Seat) -> Result<Arc<Host>> {
+    /// None where the set has ended first.
+    async fn start_host(&self, seat: &Seat) -> Result<Option<Arc<Host>>> {
         unit::enter(&self.store.lock(), &seat.part, true)?;
         if !seat.is_leaving() {
             let own = self.pipeline().spec.for_member(&seat.member);
-            seat.member.prepare(&own).await.map_err(|problem| anyhow!(Unprepared(problem)))?;
+            tokio::select! {
+                prepared = seat.member.prepare(&own) => prepared.map_err(|problem| anyhow!(Unprepared(problem)))?,
+                () = self.supervisor.ended() => return Ok(None),
+            }
             self.take_over(own).await.map_err(|error| anyhow!(Unprepared(Problem::new(Cause::Unavailable, error))))?;
         }
         let _unchanged = self.changing.read().await;
@@ -289,7 +293,7 @@ impl Units {
         };
         let host = Host::start(whole.spec.for_member(&seat.member), options).await?;
         *seat.host.lock() = Some(host.clone());
-        Ok(host)
+        Ok(Some(host))
     }
 
     async fn take_over(&self, own: Pipeline) -> Result<()> {

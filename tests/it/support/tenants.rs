@@ -1,8 +1,10 @@
 //! Several databases with the same tables, on one simulated server.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Db, Host, ITEMS, Job, Value, numbers};
+use super::{Db, Host, ITEMS, Job, Value, json_lines, numbers};
 
 /// Puts each database's rows in the one table `item`, under its name.
 pub const KEYED_BY_DATABASE: &str = "[[plugin]]\nuse = 'metadata'\nconfig.named = { tenant = 'database_name' }\n\
@@ -48,7 +50,7 @@ impl Tenants {
     /// `databases` is the key that chooses them, `top` goes above `[source]`, and `rest` continues that.
     pub fn job(&self, databases: &str, top: &str, rest: &str) -> Job {
         let mut job = Job::new(&self.0, "item", "");
-        job.source = job.source.replace("database-name = 'shop'", databases);
+        job.source = job.source.replace("database-name = 'shop'", &format!("encrypt = false\n{databases}"));
         job.with(top, rest)
     }
 }
@@ -62,6 +64,16 @@ pub fn unit<'a>(status: &'a Value, name: &str) -> &'a Value {
 /// Whether it streams, and its sinks have all that it has read.
 pub fn is_level(unit: &Value) -> bool {
     unit["source"]["phase"] == "stream" && unit["sinks"].as_array().unwrap().iter().all(|sink| sink["behind"] == 0)
+}
+
+impl Job {
+    /// What the file sink has written for every database, one after another.
+    pub fn filed_by_all(&self) -> Vec<Value> {
+        let within = |folder: PathBuf| folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+        let files = within(self.path("out")).flat_map(within).filter(|file| file.extension() == Some("jsonl".as_ref()));
+        let files = BTreeSet::from_iter(files);
+        files.iter().flat_map(|file| json_lines(&std::fs::read_to_string(file).unwrap())).collect()
+    }
 }
 
 impl Host {
