@@ -15,6 +15,7 @@ use super::recovery::unshared;
 use super::sink::inspect_apart;
 use super::spec::SinkSpec;
 use super::versions::LoadedPipeline;
+use super::{tenancy, worker};
 use crate::event::Batch;
 use crate::plugin::Fault;
 use crate::source::State;
@@ -81,7 +82,7 @@ pub async fn plan(
     chain.sees_only_some = pipeline.spec.kafka.is_some();
     let outputs = chain.announce(schemas, &paused, &pipeline.spec.sinks).await?;
     let layout = Layout::new(pipeline, &outputs, &store.salt()?);
-    let problems = super::worker::unfit_tables(pipeline, &layout, &ledger);
+    let problems = [tenancy::problems(pipeline, &layout), worker::unfit_tables(pipeline, &layout, &ledger)].concat();
     let steps = ledger.reshape(
         pipeline,
         &layout,

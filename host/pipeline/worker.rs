@@ -1,13 +1,16 @@
 //! What a worker refuses, since Kafka keeps order only for each key.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail};
 
-use super::chain::Chain;
+use super::chain::{Announced, Chain};
 use super::ledger::{CopyReport, CopyState, Layout, Ledger};
-use super::spec::{Invalid, Pipeline};
+use super::spec::{Invalid, Pipeline, SinkSpec};
 use super::stage::{Mode, Withheld};
 use super::versions::LoadedPipeline;
 use crate::event::Batch;
+use crate::plugin::Code;
 use crate::source::kafka::{self, Sampled, Unreachable};
 use crate::source::{Finding, Level, Survey};
 
@@ -29,16 +32,42 @@ impl Pipeline {
 pub async fn examine(pipeline: &Pipeline) -> Result<Sampled> {
     let mut sampled = kafka::survey(pipeline.kafka.as_ref().context("its source is not Kafka")?)?;
     // No one partition can tell that a table's name is misspelt, which would let its rows past a mask.
-    let named = async {
-        let mut chain = Chain::detached(&pipeline.clone().with_swaps()?.stages, Mode::Trial)?.started().await?;
+    let pipeline = &pipeline.clone().with_swaps()?;
+    let announce = async |sees_only_some: bool| {
+        let mut chain = Chain::detached(&pipeline.stages, Mode::Trial)?.started().await?;
+        chain.sees_only_some = sees_only_some;
         chain.announce(&sampled.survey.schemas, &[], &pipeline.sinks).await
     };
-    match named.await.err().filter(|error| !error.is::<Withheld>()) {
+    let (named, outputs) = (announce(false).await, announce(true).await.unwrap_or_default());
+    sampled.survey.problems.extend(pipeline.sinks.iter().filter_map(|sink| collision(sink, &outputs)));
+    match named.err().filter(|error| !error.is::<Withheld>()) {
         Some(error) if sampled.has_all_tables => sampled.survey.problems.push(format!("{error:#}")),
         Some(error) => sampled.survey.warnings.push(format!("going by the topics' newest messages, {error:#}")),
         None => {}
     }
     Ok(sampled)
+}
+
+/// Two topics' tables that the `sql` sink would put in one. It refuses that itself only where one partition has both.
+fn collision(sink: &SinkSpec, outputs: &[Announced]) -> Option<String> {
+    if sink.has_unique_keys || sink.plugin.code != Code::Bundled("sql".into()) {
+        return None;
+    }
+    let (config, mut taken) = (serde_json::from_str::<serde_json::Value>(&sink.plugin.config).ok()?, HashMap::new());
+    for Batch { table, .. } in outputs.iter().map(|output| &output.batch).filter(|batch| sink.takes(batch)) {
+        let owners: Vec<_> = table.identity().into_iter().filter_map(|at| table.columns[at].owner()).collect();
+        let place = (table.name.fill(config["schema"].as_str().unwrap_or(""), &[]), table.name.name.to_lowercase());
+        let (own, other) = (&table.name, *taken.entry((place, owners)).or_insert(&table.name));
+        if other != own {
+            return Some(format!(
+                "the sink {} would put {other} of {} and {own} of {} in one table, where rows with the same key \
+                 overwrite each other. Put {{database}} or {{schema}} in its config.schema, or add database_name with \
+                 the metadata plugin and put it in the key. If they can have no key in common, set unique-keys = true",
+                sink.plugin.name, other.database, own.database
+            ));
+        }
+    }
+    None
 }
 
 pub async fn admit_reload(new: &Pipeline, old: &Pipeline) -> Result<()> {

@@ -147,6 +147,22 @@ fn misspelt_table_of_a_mask_stops_a_worker_before_it_joins() {
 }
 
 #[test]
+fn two_databases_share_a_table_only_with_the_database_in_its_key() {
+    let kafka = Kafka::start();
+    let (job, other) = (worker(&kafka, LITE), format!("{}.other", kafka.prefix));
+    debezium(&kafka, 1).insert(0, 1);
+    kafka.create(&other, 1);
+    Debezium { database: "north", ..Debezium::new(&kafka.brokers, &other) }.insert(0, 1);
+    for outcome in [check(&job), job.attempt(&[])] {
+        outcome.fails(1, &["public.item of shop and public.item of north in one table"]);
+    }
+    let owner = "[[plugin]]\nuse = 'metadata'\nconfig.named.tenant = 'database_name'\n";
+    job.rewrite(&format!("{owner}[[plugin]]\nuse = 'columns'\nconfig.key = ['tenant', 'id']\n{LITE}"));
+    job.catch_up();
+    assert_eq!(Target::sqlite(&job).run("SELECT tenant, id FROM item ORDER BY 1"), ["north|1", "shop|1"]);
+}
+
+#[test]
 fn each_sink_goes_on_from_its_receipt_or_from_the_groups_offset() {
     let kafka = Kafka::start();
     let (topic, job) = (debezium(&kafka, 2), worker(&kafka, &format!("{LOG}{PRINT}")));

@@ -42,6 +42,7 @@ impl Host {
 pub struct Debezium {
     pub producer: BaseProducer,
     pub topic: String,
+    pub database: &'static str,
     /// Each column's Connect type and name. The first is the key.
     pub columns: Vec<(&'static str, &'static str)>,
 }
@@ -49,7 +50,7 @@ pub struct Debezium {
 impl Debezium {
     pub fn new(brokers: &str, topic: &str) -> Debezium {
         let producer = ClientConfig::new().set("bootstrap.servers", brokers).set("linger.ms", "0").create().unwrap();
-        Debezium { producer, topic: topic.into(), columns: vec![("int32", "id"), ("string", "name")] }
+        Debezium { producer, topic: topic.into(), database: "shop", columns: vec![("int32", "id"), ("string", "name")] }
     }
 
     pub fn raw(&self, partition: i32, key: Option<String>, value: Option<String>) {
@@ -70,7 +71,7 @@ impl Debezium {
 
     /// `row` is the new image, or a delete's old one. An update has no old one.
     pub fn send(&self, partition: i32, op: &str, row: Value) {
-        let source = json!({"version": "3.6.3.Final", "connector": "postgresql", "db": "shop", "schema": "public", "table": "item"});
+        let source = json!({"version": "3.6.3.Final", "connector": "postgresql", "db": self.database, "schema": "public", "table": "item"});
         let schema =
             json!({"type": "struct", "fields": [{"type": "struct", "field": "after", "fields": self.fields()}]});
         let payload = json!({if op == "d" { "before" } else { "after" }: row, "source": source, "op": op});
