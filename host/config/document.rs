@@ -7,7 +7,7 @@ use toml::{Table, Value};
 use super::section::{LONGEST_PREFIX, Section};
 
 /// Their contents are somebody else's keys, so they stay whole.
-const OPAQUE: [&str; 3] = ["config", "deserializer.config", "allow.kafka"];
+const OPAQUE: [&str; 5] = ["config", "deserializer.config", "allow.kafka", "source.brokers", "brokers"];
 
 #[derive(Clone)]
 pub struct Document {
@@ -142,7 +142,7 @@ impl Document {
                 )
             }
             Some(("source", key)) => (&mut self.source, key),
-            Some(("admin" | "outbox" | "dead-letters", _)) => (&mut self.root, key),
+            Some(("admin" | "outbox" | "dead-letters" | "pool" | "standby", _)) => (&mut self.root, key),
             None if matches!(key, "name" | "state-dir" | "on-failure" | "on-stale") => (&mut self.root, key),
             _ => (&mut self.source, key),
         };

@@ -1,6 +1,7 @@
 //! Pipeline files, and the Flink jobs and Debezium configurations that stand for them.
 
 mod connect;
+mod databases;
 mod document;
 mod import;
 mod plugins;
@@ -8,6 +9,7 @@ mod schema;
 mod section;
 mod server;
 mod source;
+mod worker;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -55,7 +57,9 @@ pub fn import(path: &Path, offset: Option<&Path>) -> Result<String> {
         };
         // An option that would be refused at the start is refused now. Variables need not be set yet.
         let settled = regex::Regex::new(r"([^$])\$\{\w+\}")?.replace_all(&pipeline, "${1}1");
-        source::read(&mut Document::parse(&settled, false)?.source, Path::new(""), "")?;
+        let mut source = Document::parse(&settled, false)?.source;
+        databases::of_source(&mut source, None)?;
+        source::read(&mut source, Path::new(""), "")?;
         Draft::differences(&pipeline).for_each(|what| tracing::warn!("{what}"));
         Ok(pipeline)
     };
@@ -93,7 +97,7 @@ impl Origin {
         let load = || {
             let mut pipeline = build(self.document(true)?, &self.path)?;
             plugins::add(&mut pipeline, &self.plugins)?;
-            anyhow::Ok(pipeline)
+            worker::restrict(&mut pipeline).map(|()| pipeline)
         };
         load().with_context(|| self.context())
     }
@@ -127,6 +131,9 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         .chain(&mut plugins)
         .chain(&mut sinks)
         .for_each(|section| _ = section.based_at(base));
+    let sharing = databases::Sharing::read(&mut root)?;
+    // A database that joins or leaves changes nothing for the others.
+    let databases = databases::of_source(&mut source, sharing.standby_database.as_deref())?;
     let mut digest = DefaultHasher::new();
     (source.fingerprint(), Variables::used_in(&source.fingerprint(), base).values()).hash(&mut digest);
     let (name, state) = identity(&mut root, path)?;
@@ -147,10 +154,18 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         return Err(root.error("standby.timeout", "it must be at least 1s"));
     }
     root.finish()?;
-    let (options, json, remarks) = source::read(&mut source, base, &path.display().to_string())?;
+    let label = path.display().to_string();
+    let (kafka, (options, json, remarks)) = match worker::read(&mut source)? {
+        Some((kafka, json)) => (Some(kafka.clone()), (worker::without_server(&kafka.group, &label)?, json, Vec::new())),
+        None => (None, source::read(&mut source, base, &label)?),
+    };
     let (stages, sinks) = plugins::read(plugins, sinks, base, &state)?;
     connect::require_no_leak(&json.connect, &sinks)?;
-    Ok(Pipeline {
+    let mut pipeline = Pipeline {
+        pools: None,
+        standby_database: None,
+        databases,
+        unit: None,
         source: options,
         source_digest: digest.finish(),
         is_embedded: false,
@@ -164,10 +179,13 @@ pub fn build(document: Document, path: &Path) -> Result<Pipeline> {
         on_failure,
         on_stale,
         standby_timeout,
+        kafka,
         json,
         stages,
         sinks,
         variables,
         remarks,
-    })
+    };
+    sharing.apply(&mut pipeline)?;
+    databases::require_fit(&pipeline).map(|()| pipeline)
 }

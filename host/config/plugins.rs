@@ -14,7 +14,7 @@ use crate::target::http::Authorities;
 use crate::target::sql::Address;
 use crate::text::shell_word;
 
-const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
+pub const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
 
 /// What paths are relative to, and what they must not lead to.
 struct Places<'a> {
@@ -103,6 +103,7 @@ fn stage(mut section: Section, base: &Places, sink: Option<&String>) -> Result<S
         (section.list("tables")?, section.patterns("table-pattern")?, section.list("routed-to")?);
     let (ordered, on_error) =
         (section.flag("ordered")?.unwrap_or(false), section.choice("on-error", &POLICIES)?.unwrap_or_default());
+    let databases = super::databases::of_plugin(&mut section)?;
     let instances = section.number("instances", 1, 64)?.unwrap_or(1);
     if instances > 1 && ordered {
         return Err(section.error("instances", "an `ordered` plugin sees every row in turn, so it can have only one"));
@@ -113,6 +114,7 @@ fn stage(mut section: Section, base: &Places, sink: Option<&String>) -> Result<S
     section.finish()?;
     Ok(StageSpec {
         plugin: plugin.ok_or_else(|| section.missing("use"))?,
+        databases,
         tables,
         patterns,
         routed_to,
@@ -132,6 +134,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
         (plugin(&mut section, "", base, true)?, plugin(&mut section, "deserializer.", base, false)?);
     let (tables, on_error) = (section.list("tables")?, section.choice("on-error", &POLICIES)?.unwrap_or_default());
     let start = section.choice("start", &[("now", Start::Now), ("snapshot", Start::Snapshot)])?;
+    let has_unique_keys = section.flag("unique-keys")?.unwrap_or(false);
     section.finish()?;
     if has_deserializer && deserializer.is_none() {
         return Err(section.missing("deserializer.use"));
@@ -143,6 +146,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
         on_error,
         start,
         has_plugins: false,
+        has_unique_keys,
     })
 }
 
@@ -220,7 +224,7 @@ fn plugin(section: &mut Section, prefix: &str, places: &Places, is_sink: bool) -
 }
 
 /// The brokers alone, or a table of librdkafka's properties.
-fn kafka(value: Value) -> BTreeMap<String, String> {
+pub fn kafka(value: Value) -> BTreeMap<String, String> {
     let (mut properties, mut work) = (BTreeMap::new(), vec![(None::<String>, value)]);
     while let Some((path, value)) = work.pop() {
         match value {
@@ -232,7 +236,8 @@ fn kafka(value: Value) -> BTreeMap<String, String> {
             Value::Array(items) => {
                 work.push((path, items.into_iter().map(scalar).collect::<Vec<_>>().join(",").into()))
             }
-            one => _ = properties.insert(path.unwrap_or("bootstrap.servers".into()), scalar(one)),
+            // The last is met first, and `--set` puts its value last.
+            one => _ = properties.entry(path.unwrap_or("bootstrap.servers".into())).or_insert(scalar(one)),
         }
     }
     properties

@@ -38,7 +38,7 @@ const NEEDLESS: [(&str, &str); 13] = [
 
 /// What is missing is reported only after what is misspelt, which is usually the cause.
 pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options, Json, Vec<String>)> {
-    section.choice("connector", &[("sqlserver-cdc", ())])?;
+    section.choice("connector", &super::worker::CONNECTORS[..1])?;
     let mut remarks = Vec::new();
     for (key, why) in NEEDLESS {
         remarks.extend(section.text(key)?.map(|_| format!("{key} is accepted and not needed: {why}")));
@@ -91,7 +91,11 @@ pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options,
             .or_else(|| fixed_zone(name))
             .ok_or("it takes a zone such as UTC, Asia/Shanghai or +08:00".into())
     };
+    let poll_interval = section.duration("poll-interval")?.or(section.duration("debezium.poll.interval.ms")?);
+    let poll_interval = poll_interval.unwrap_or(Duration::from_millis(100));
     let options = Options {
+        pool: None,
+        spill_bytes: 8 << 20,
         snapshot_new_tables: section
             .flag("scan.newly-added-table.enabled")?
             .unwrap_or(matches!(startup, Startup::Initial | Startup::Snapshot)),
@@ -114,10 +118,8 @@ pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options,
         follows_schema: section.choice("schema-changes", &[("warn", false), ("auto", true)])?.unwrap_or(false),
         page_bytes: 512 << 10,
         fence_timeout: section.duration(&format!("{SNAPSHOT}.fence-timeout"))?.unwrap_or(Duration::from_secs(120)),
-        poll_interval: section
-            .duration("poll-interval")?
-            .or(section.duration("debezium.poll.interval.ms")?)
-            .unwrap_or(Duration::from_millis(100)),
+        poll_interval,
+        idle_poll_interval: section.duration("idle-poll-interval")?.unwrap_or_default().max(poll_interval),
         stall_timeout: section.duration("capture-stall-timeout")?.unwrap_or(Duration::from_secs(45)),
         connect_retries: section.number("connect.max-retries", 0, 1_000_000)?.unwrap_or(3),
         instances: section.list("capture-instance")?.unwrap_or_default(),
@@ -239,7 +241,7 @@ fn startup(section: &mut Section) -> Result<Startup> {
     })
 }
 
-fn json(section: &mut Section, truncates: bool) -> Result<Json> {
+pub fn json(section: &mut Section, truncates: bool) -> Result<Json> {
     for (key, what) in
         [("debezium.include.schema.changes", "schema change"), ("debezium.provide.transaction.metadata", "transaction")]
     {
@@ -264,7 +266,7 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         ("hex", BinaryMode::Hex),
     ];
     let (usual, schemas) = (Json::default(), section.flag("debezium.converter.schemas.enable")?.unwrap_or(false));
-    Ok(Json {
+    let json = Json {
         prefix: section
             .text("debezium.topic.prefix")?
             .or(section.text("debezium.database.server.name")?)
@@ -277,6 +279,11 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         tombstones: section.flag("debezium.tombstones.on.delete")?.unwrap_or(true),
         placeholder: section.text("debezium.unavailable.value.placeholder")?.unwrap_or(usual.placeholder),
         connect: super::connect::read(section)?,
+        type_headers: section.flag("type-headers")?.unwrap_or(false),
         truncates,
-    })
+    };
+    match json.obstacle_to_type_headers().filter(|_| json.type_headers) {
+        Some(why) => Err(section.error("type-headers", format!("workers could not read the topics back: {why}"))),
+        None => Ok(json),
+    }
 }

@@ -13,13 +13,13 @@ use super::plan::{Past, Planned, ask_targets, plan};
 use super::samples::Samples;
 use super::sink::{SinkPlugins, render};
 use super::source_state;
-use super::spec::{Invalid, OnError, OnFailure, OnStale, Pipeline, SinkSpec, StageSpec};
+use super::spec::{Invalid, OnError, OnFailure, OnStale, Pipeline, SinkSpec, StageSpec, Start};
 use super::stage::{Mode, Stage, Withheld};
 use super::versions::{History, LoadedPipeline};
 use crate::event::{Batch, Entry, Place, suggestion};
 use crate::plugin::{Code, Plugin, SharedState};
 use crate::source::{State, Survey};
-use crate::store::{Probation, Store};
+use crate::store::{Probation, Store, UNITS};
 
 /// For a sink that is new or changed, which must answer, and for any other, which only informs the plan.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -66,14 +66,43 @@ fn unmetered(plugin: &Plugin) -> Plugin {
 
 impl Candidate {
     pub fn load(store: &Store, pipeline: Pipeline, old: Option<Arc<LoadedPipeline>>) -> Result<Self> {
+        if pipeline.unit.is_some() {
+            let whole = Store::read_or_empty(pipeline.whole_state())?;
+            let whole = History::read(&whole, &pipeline)?.load(pipeline.clone())?;
+            return Candidate::following(store, &whole, pipeline, old);
+        }
+        if !pipeline.has_units() && store.fact::<serde::de::IgnoredAny>(UNITS)?.is_some() {
+            bail!(Invalid(format!(
+                "{} holds the state of many databases. Write database-name as a list, even of one",
+                pipeline.state.0.display()
+            )));
+        }
         let mut history = History::read(store, &pipeline)?;
-        let mut pipeline = history.load(pipeline)?;
+        Ok(Candidate::new(history.load(pipeline)?, history, old))
+    }
+
+    /// For a unit, with the plugins that the whole pipeline has.
+    pub fn following(
+        store: &Store,
+        whole: &LoadedPipeline,
+        pipeline: Pipeline,
+        old: Option<Arc<LoadedPipeline>>,
+    ) -> Result<Self> {
+        let mut history = History::read(store, &pipeline)?;
+        let mut candidate = Candidate::new(history.follow(whole, pipeline)?, history, old);
+        if let Some(name) = candidate.history.restored_plugin() {
+            candidate.restored = Some((name.clone(), SharedState::new(store.found_state(name)?)));
+        }
+        Ok(candidate)
+    }
+
+    fn new(mut pipeline: LoadedPipeline, history: History, old: Option<Arc<LoadedPipeline>>) -> Self {
         for (name, loaded) in &mut pipeline.plugins {
             old.iter()
                 .filter_map(|old| old.plugins.get(name))
                 .for_each(|old| loaded.plugin.meter = old.plugin.meter.clone());
         }
-        Ok(Candidate { pipeline, history, old, restored: None })
+        Candidate { pipeline, history, old, restored: None }
     }
 
     /// The running pipeline as it is, whatever has become of its files.
@@ -169,6 +198,11 @@ impl Candidate {
                 sink.plugin.name
             );
         }
+        let is_partition = self.pipeline.spec.kafka.as_ref().is_some_and(|kafka| kafka.partition.is_some());
+        if let Some(sink) = sinks.iter().filter(is_new).find(|sink| is_partition && sink.start == Some(Start::Snapshot))
+        {
+            bail!("a worker goes back for the new sink {} only when it is restarted", sink.plugin.name);
+        }
         for (name, progress) in
             known.iter().filter(|(name, _)| self.pipeline.spec.sink(name).is_none() && !discard.contains(name))
         {
@@ -185,12 +219,22 @@ impl Candidate {
 
     /// Runs the `init` of each sink and deserializer that is new or changed.
     pub async fn start_sinks(&self) -> Result<()> {
+        super::worker::require_no_state(&self.pipeline)?;
         let plugin = |name: &String| unmetered(&self.pipeline.plugins[name].plugin);
         for sink in self.pipeline.spec.sinks.iter().filter(|sink| self.changes_sink(sink)) {
             let deserializer = sink.deserializer.as_ref().map(|spec| plugin(&spec.name));
             let consumer = self.pipeline.spec.is_embedded.then(|| tokio::sync::mpsc::channel(1).0);
             let started = SinkPlugins::new(plugin(&sink.plugin.name), deserializer, consumer).start().await;
             started.map_err(|fault| anyhow!(Invalid(fault.to_string())))?;
+        }
+        Ok(())
+    }
+
+    /// Runs the `init` of each filter and transform, with no side effects.
+    pub async fn start_stages(&self, store: &Store) -> Result<()> {
+        for mut stage in self.stages(store, &mut HashMap::new(), &Mode::Trial)? {
+            let started = stage.start().await.or_else(|fault| if fault.withheld { Ok(()) } else { Err(fault) });
+            started.with_context(|| Invalid(format!("the plugin {} did not start", stage.plugin.name)))?;
         }
         Ok(())
     }
@@ -205,7 +249,8 @@ impl Candidate {
             if matches!(mode, Mode::Trial) {
                 plugin = unmetered(&plugin);
                 // The samples got past the old version, so a new one that sets any aside is worth refusing.
-                spec.on_error = if self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
+                spec.on_error =
+                    if self.old.is_some() && self.changes_plugin(name) { OnError::Stop } else { spec.on_error };
             }
             Ok(Stage::new(spec, plugin, self.restored_state(name).unwrap_or(&states[name]).clone(), mode.clone()))
         };
@@ -227,6 +272,7 @@ impl Candidate {
         if let Some(survey) = survey {
             self.foresee(&survey, &mut ledger, &mut source, &mut steps, &mut problems);
             samples.announce(survey.schemas);
+            samples.keep(&survey.rows);
         }
         let chain = Chain::new(self.stages(store, states, &Mode::Trial)?, None);
         let past = Past { store, ledger: ledger.clone(), source: &source, head: store.fact("head")?.unwrap_or(0) };

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::ledger::{Fingerprint, Proofs};
-use crate::event::{Batch, Entry};
-use crate::store::{Indexed, Positions, Progress, Receipt, Store, Stored};
+use crate::event::{Batch, Entry, Lsn};
+use crate::store::{Indexed, Position, Positions, Progress, Receipt, Store, Stored};
 
 const CACHE_BYTES: usize = 6 << 20;
 /// Windows that are already waiting share a commit, up to this much.
@@ -20,6 +20,10 @@ pub struct Outbox {
     /// The last durable entry that ends between transactions. Sinks go no further.
     ready: watch::Sender<i64>,
     sinks: Mutex<BTreeMap<String, Progress>>,
+    /// Where in the source that leaves those that have been given an entry since the start.
+    reached: Mutex<BTreeMap<String, Position>>,
+    /// `ready`, and where in the source the commit that made it so ended.
+    published: Mutex<(i64, Arc<Positions>)>,
     /// Sinks that have opened their target at least once.
     opened: Mutex<BTreeSet<String>>,
     /// Tells the writer that a sink has moved on.
@@ -85,6 +89,20 @@ impl Outbox {
         self.progressed.notify_one();
     }
 
+    pub fn reach(&self, sink: &str, position: Position) {
+        self.reached.lock().insert(sink.into(), position);
+    }
+
+    /// How far in the source every sink has got. It can be past any entry, since a window may leave none.
+    pub fn delivered(&self) -> Option<Lsn> {
+        let (head, positions) = self.published.lock().clone();
+        let of = |(sink, progress): (String, Progress)| match progress.delivered >= head {
+            true => positions.of(&sink),
+            false => self.reached.lock().get(&sink).copied(),
+        };
+        self.sinks().into_iter().map(|sink| Some(of(sink)?.bookmark.after)).min()?
+    }
+
     /// What this sink's receipt for this entry may vouch for.
     pub fn fingerprints(&self, sink: &str, sequence: i64) -> Vec<Fingerprint> {
         self.proofs.lock().get(sink).map(|proofs| proofs.for_receipt(sequence)).unwrap_or_default()
@@ -122,6 +140,7 @@ pub struct Appender {
     uncommitted_bytes: u64,
     stored_sinks: BTreeMap<String, Progress>,
     buffer: Vec<u8>,
+    pub cache_bytes: usize,
 }
 
 impl Appender {
@@ -136,6 +155,7 @@ impl Appender {
             uncommitted_bytes: 0,
             stored_sinks: store.sinks()?.into_iter().collect(),
             buffer: Vec::new(),
+            cache_bytes: CACHE_BYTES,
         };
         appender.roll_back(store)?;
         appender.publish();
@@ -199,14 +219,14 @@ impl Appender {
         let receipt = Receipt { sequence: self.head, run: self.run.clone() };
         let stored = Stored { receipt, entry: entry.into(), positions: Some(self.positions.clone()) };
         let size = store.append(&stored, &mut self.buffer)?;
-        self.buffer.shrink_to(COMMIT_BYTES as usize);
+        self.buffer.shrink_to(self.cache_bytes.min(COMMIT_BYTES as usize));
         self.index.push_back(Indexed { sequence: self.head, size, whole });
         self.uncommitted_bytes += size;
         *self.outbox.bytes.lock() += size;
         let mut cache = self.outbox.cache.lock();
         cache.bytes += stored.entry.size();
         cache.entries.push_back(stored);
-        cache.drop_while(|_, bytes| bytes > CACHE_BYTES);
+        cache.drop_while(|_, bytes| bytes > self.cache_bytes);
         if whole {
             self.last_whole = self.head;
         }
@@ -238,6 +258,7 @@ impl Appender {
 
     /// Lets the sinks have what is committed.
     pub fn publish(&self) {
+        *self.outbox.published.lock() = (self.last_whole, self.positions.clone());
         self.outbox.ready.send_if_modified(|ready| std::mem::replace(ready, self.last_whole) != self.last_whole);
     }
 }

@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 
 use super::chain::Chain;
 use super::ledger::{Layout, Ledger, Sources, Step, StepKind, View};
+use super::problem::Part;
 use super::receipt::{self, Verdict};
+use super::recovery::unshared;
 use super::sink::inspect_apart;
 use super::spec::SinkSpec;
 use super::versions::LoadedPipeline;
+use super::{tenancy, worker};
 use crate::event::Batch;
 use crate::plugin::Fault;
 use crate::source::State;
@@ -45,6 +49,19 @@ pub struct Past<'a> {
 }
 
 impl Plan {
+    pub fn of_units(plans: impl IntoIterator<Item = (Part, Plan)>) -> Plan {
+        let mut all = Plan::default();
+        for (unit, Plan { steps, problems }) in plans {
+            all.steps.extend(steps.into_iter().map(|step| Step { unit: Some(unit.name.clone()), ..step }));
+            all.problems.extend(problems.into_iter().map(|problem| format!("{unit}: {problem}")));
+        }
+        all
+    }
+
+    pub fn makes_stale(&self) -> bool {
+        self.steps.iter().any(|step| step.kind == StepKind::Stale)
+    }
+
     pub fn refusal(&self) -> Result<()> {
         if self.problems.is_empty() { Ok(()) } else { anyhow::bail!("{}", self.problems.join("\n")) }
     }
@@ -62,8 +79,10 @@ pub async fn plan(
     let announced = |name| schemas.iter().any(|schema| schema.source.name == name);
     let paused = source.tables.values().filter(|table| table.paused().is_some()).map(|table| table.name.clone());
     let paused: Vec<_> = paused.filter(|name| !announced(name.clone())).collect();
+    chain.sees_only_some = pipeline.spec.kafka.is_some();
     let outputs = chain.announce(schemas, &paused, &pipeline.spec.sinks).await?;
     let layout = Layout::new(pipeline, &outputs, &store.salt()?);
+    let problems = [tenancy::problems(pipeline, &layout), worker::unfit_tables(pipeline, &layout, &ledger)].concat();
     let steps = ledger.reshape(
         pipeline,
         &layout,
@@ -79,8 +98,7 @@ pub async fn plan(
     let asked: Vec<_> =
         pipeline.spec.sinks.iter().filter_map(|sink| Some((sink, patience(sink, reshaped(sink))?))).collect();
     let schemas = outputs.into_iter().map(|output| output.batch).collect();
-    let mut planned =
-        Planned { plan: Plan { steps, problems: Vec::new() }, ledger, layout, schemas, unanswered: BTreeMap::new() };
+    let mut planned = Planned { plan: Plan { steps, problems }, ledger, layout, schemas, unanswered: BTreeMap::new() };
     ask_targets(pipeline, store, &asked, &mut planned).await?;
     Ok(planned)
 }
@@ -124,6 +142,7 @@ pub async fn ask_targets(
     let before: BTreeMap<String, Progress> = store.sinks()?.into_iter().collect();
     let ask = async |(sink, patience): &(&SinkSpec, Duration)| {
         let (name, tables) = (&sink.plugin.name, planned.layout.schemas_of(&sink.plugin.name));
+        let _turn = OptionFuture::from(pipeline.spec.pools.as_ref().map(|pools| pools.asking.acquire())).await;
         let answer = inspect_apart(
             pipeline.plugins[name].plugin.clone(),
             pipeline.spec.receipt_name(name),
@@ -142,6 +161,9 @@ pub async fn ask_targets(
                 continue;
             }
         };
+        if inspection.tracked && pipeline.spec.kafka.is_some() {
+            planned.plan.problems.extend(unshared(&pipeline.plugins[&sink].plugin));
+        }
         let known = before.get(&sink).cloned().unwrap_or_default();
         let verdict = receipt::judge_later(store, &sink, &known, inspection.receipt.as_deref())?;
         let refilled =

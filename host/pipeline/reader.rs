@@ -6,11 +6,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use super::problem::{Cause, Problem};
 use super::spec::Pipeline;
 use super::supervisor::Supervisor;
-use crate::source::{Engine, Link, Phase, Request, Source, State, Status, Window};
+use crate::source::{Engine, Link, Phase, Request, Source, State, Status, Window, kafka};
 
 /// How soon a source that has connected again is seen to be running.
 const RECOVERY_CHECK: Duration = Duration::from_millis(50);
@@ -41,7 +42,7 @@ pub struct ReaderSetup {
 impl ReaderSetup {
     /// It reads any secret files anew.
     pub fn start(&self, pipeline: &Pipeline, state: State, pending: Vec<(i64, Request)>) -> Reader {
-        let pipeline = pipeline.with_fresh_secrets();
+        let pipeline = pipeline.with_fresh_secrets().within_its_share();
         let ((windows, received), (requests, asked)) = (mpsc::channel(2), mpsc::unbounded_channel());
         pending.into_iter().for_each(|request| _ = requests.send(request));
         let link = Link {
@@ -56,8 +57,18 @@ impl ReaderSetup {
             status.phase = Phase::Starting;
             !status.fence.is_empty()
         };
-        let source = Engine::new(pipeline.source.clone(), state, link, has_connected || !self.supervisor.exits());
-        Reader { windows: received, requests, task: tokio::spawn(self.clone().supervise(source, pipeline, windows)) }
+        let task = match pipeline.kafka.clone() {
+            Some(options) => self.spawn(kafka::Engine::new(options, state, link), pipeline, windows),
+            None => {
+                let retries = has_connected || !self.supervisor.exits();
+                self.spawn(Engine::new(pipeline.source.clone(), state, link, retries), pipeline, windows)
+            }
+        };
+        Reader { windows: received, requests, task }
+    }
+
+    fn spawn(&self, source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> JoinHandle<Read> {
+        tokio::spawn(self.clone().supervise(source, pipeline, windows).in_current_span())
     }
 
     async fn supervise(self, mut source: impl Source, pipeline: Pipeline, windows: mpsc::Sender<Window>) -> Read {

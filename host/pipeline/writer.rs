@@ -23,6 +23,8 @@ use crate::source::{Request, Window};
 const PROGRESS_DELAY: Duration = Duration::from_millis(250);
 /// Space that a busy pipeline would take again at once is not worth giving back.
 const SHRINK_DELAY: Duration = Duration::from_secs(5);
+/// An interpreter takes megabytes, which hundreds of idle units must not each hold.
+const REST_DELAY: Duration = Duration::from_secs(60);
 /// A command waits for data that is moving, but only this long for data that is not.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -46,6 +48,9 @@ pub struct Writer {
     last_window: Instant,
     tidy_at: Option<Instant>,
     shrink_at: Option<Instant>,
+    /// For one of many units.
+    rest_at: Option<Instant>,
+    only_drains: bool,
 }
 
 enum Woken {
@@ -56,6 +61,7 @@ enum Woken {
     Progress,
     Tidy,
     Shrink,
+    Rest,
     Impatient,
 }
 
@@ -81,6 +87,8 @@ impl Writer {
             last_window: Instant::now(),
             tidy_at: None,
             shrink_at: None,
+            rest_at: None,
+            only_drains: false,
             intake,
             setup,
             inbox,
@@ -100,9 +108,14 @@ impl Writer {
                 () = outbox.progressed(), if self.tidy_at.is_none() => Woken::Progress,
                 () = sleep_until(self.tidy_at.unwrap_or_else(Instant::now)), if self.tidy_at.is_some() && at_checkpoint => Woken::Tidy,
                 () = sleep_until(self.shrink_at.unwrap_or_else(Instant::now)), if self.shrink_at.is_some() && at_checkpoint => Woken::Shrink,
+                () = sleep_until(self.rest_at.unwrap_or_else(Instant::now)), if self.rest_at.is_some() && at_checkpoint => Woken::Rest,
                 () = sleep_until(self.last_window + PATIENCE), if !self.waiting.is_empty() => Woken::Impatient,
             };
             let outcome = match woken {
+                Woken::Message(Some(Message::Drain)) => {
+                    self.only_drains = true;
+                    if matches!(self.reading, Reading::Unstarted) { Ok(()) } else { self.start() }
+                }
                 Woken::Message(message) => {
                     self.waiting.push_back(message.unwrap_or(Message::Finish));
                     Ok(())
@@ -122,6 +135,11 @@ impl Writer {
                         self.shrink_at = self.intake.give_space_back().then(|| Instant::now() + PROGRESS_DELAY)
                     })
                 }
+                Woken::Rest => {
+                    self.rest_at = None;
+                    self.intake.rest();
+                    Ok(())
+                }
                 Woken::Impatient => self.restart(),
             };
             if let Err(error) = async {
@@ -139,6 +157,11 @@ impl Writer {
     }
 
     fn start(&mut self) -> Result<()> {
+        if self.only_drains {
+            self.tidy_at = Some(Instant::now());
+            self.supervisor.working(&self.intake.pipeline().spec.database());
+            return self.halt(Reading::Finished);
+        }
         // A plugin that fails again will say so.
         if let Reading::Halted(part) = &self.reading
             && *part != self.intake.pipeline().spec.database()
@@ -191,6 +214,9 @@ impl Writer {
     }
 
     async fn take(&mut self, window: Window) -> Result<()> {
+        if self.intake.pipeline().spec.unit.is_some() && !window.batches.is_empty() {
+            self.rest_at = Some(Instant::now() + REST_DELAY);
+        }
         // Sinks must not wait for the end of a long group to get what came before it.
         if window.checkpoint.is_none() && self.intake.boundary() != Boundary::None && self.intake.has_uncommitted() {
             self.commit()?;
@@ -239,8 +265,8 @@ impl Writer {
         self.shrink_at.get_or_insert(Instant::now() + SHRINK_DELAY);
         if matches!(self.reading, Reading::Finished) && self.intake.outbox().is_delivered() {
             match self.intake.source()?.1.iter().any(|(_, request)| matches!(request, Request::Resync(_))) {
-                true => return self.restart(),
-                false => self.supervisor.end(Ending::CaughtUp),
+                true if !self.only_drains => return self.restart(),
+                _ => self.supervisor.end(Ending::CaughtUp),
             }
         }
         Ok(())
@@ -290,7 +316,7 @@ impl Writer {
                     self.intake.mark_stale(&copies, sequence, &reason, response);
                     let _ = reply.send(self.conclude(Ok(()))?);
                 }
-                Message::Finish => {}
+                Message::Drain | Message::Finish => {}
             }
         }
         Ok(())

@@ -14,7 +14,7 @@ use std::cell::Cell;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub use backup::Draft;
+pub use backup::{BackupFolder, Draft};
 pub use dead_letters::{DeadLetter, Missing};
 pub use folder::{Folder, Lock};
 pub use outbox::{Indexed, Progress, Receipt, Stored};
@@ -23,6 +23,9 @@ pub use positions::{Position, Positions};
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+/// The fact that only the state file of a pipeline with many units has.
+pub const UNITS: &str = "units";
 
 /// Writes gather in one transaction until `commit`.
 pub struct Store {

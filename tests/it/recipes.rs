@@ -34,6 +34,7 @@ fn recipe(db: &Db, text: &str) -> Job {
         Regex::new(r#""(postgres|mysql)://.*""#).unwrap().replace(text, "'sqlite://copy.db'").parse().unwrap();
     let mut ours = job.source.parse::<toml::Table>().unwrap()["source"].as_table().unwrap().clone();
     ours.remove("table-name");
+    ours.retain(|key, _| key != "database-name" || file["source"].get("database-pattern").is_none());
     file["source"].as_table_mut().unwrap().extend(ours);
     job.write("p.toml", file.to_string());
     job
@@ -75,17 +76,13 @@ fn masked_copy_holds_no_contact_details_and_masks_again_when_its_key_changes() {
 
 #[test]
 fn tenants_share_tables_and_a_resync_of_one_leaves_the_other() {
-    let tenants = ["north", "south"].map(|name| {
-        let db = Db::start(Some(Db::settings()), name).prepared(SHOP, &["customers", "orders"]);
-        (recipe(&db, &example("tenants.toml")), db, name)
-    });
-    let (north, ..) = &tenants[0];
-    let shared = format!("sink.warehouse.allow.sql=sqlite://{}", north.path("copy.db").display());
-    let run = || tenants.iter().for_each(|(job, _, name)| _ = job.attempt(&[&format!("name={name}"), &shared]).ok());
-    run();
-    north.cli(&["resync", "p.toml"]).ok();
-    run();
-    assert_eq!(Target::sqlite(north).run("SELECT tenant, id FROM orders ORDER BY 1"), ["north|1", "south|1"]);
+    let tenants = Tenants::new(&[], 0);
+    ["tenant_1", "tenant_2", "other"].iter().for_each(|name| tenants.create_with(name, SHOP, &["customers", "orders"]));
+    let job = recipe(&tenants.0, &example("tenants.toml"));
+    job.catch_up();
+    job.cli(&["resync", "p.toml", "--database", "tenant_1"]).ok();
+    job.catch_up();
+    assert_eq!(Target::sqlite(&job).run("SELECT tenant, id FROM orders ORDER BY 1"), ["tenant_1|1", "tenant_2|1"]);
 }
 
 #[test]
@@ -126,6 +123,23 @@ fn kafka_gets_debeziums_json_from_the_recipe_and_from_the_imported_connector() {
     let [own, theirs] = [example("kafka.toml"), imported("debezium-connector.json")]
         .map(|text| serde_json::from_slice::<Value>(&order_on_kafka(&text)).unwrap());
     assert_eq!([&own["after"]["total"], &theirs["payload"]["after"]["total"]], ["19.90"; 2]);
+}
+
+#[test]
+fn kafka_worker_keeps_a_masked_copy_of_what_the_kafka_recipe_sends() {
+    let (db, kafka, worker) = (shop(), Kafka::start(), Job::offline());
+    let ours = |name: &str| {
+        let text =
+            example(name).replace("localhost:9092", &kafka.brokers).replace("\"erp", &format!("\"{}", kafka.prefix));
+        text.replace(".shop.", &format!(".{}.", db.name)).replace("\"warehouse\"", &format!("'{}'", kafka.prefix))
+    };
+    let receipts = format!("config.receipt-topic = '{}-receipts'", kafka.prefix);
+    recipe(&db, &(ours("kafka.toml") + &receipts)).catch_up();
+    let server = Regex::new(r#""postgres://.*""#).unwrap();
+    worker.write("p.toml", &*server.replace(&ours("kafka-worker.toml"), "'sqlite://copy.db'"));
+    worker.cli(&["check", "p.toml"]).ok();
+    worker.catch_up();
+    assert_eq!(Target::sqlite(&worker).run("SELECT name, email, total FROM customers, orders"), ["Ada|***|19.90"]);
 }
 
 #[test]

@@ -28,6 +28,9 @@ pub enum StepKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub kind: StepKind,
+    /// In the plan of many units: whose it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     pub sink: Option<String>,
     pub table: Option<String>,
     pub detail: String,
@@ -35,11 +38,11 @@ pub struct Step {
 
 impl Step {
     pub fn of_copy(kind: StepKind, (sink, table): &CopyId, detail: impl Into<String>) -> Self {
-        Step { kind, sink: Some(sink.clone()), table: Some(table.clone()), detail: detail.into() }
+        Step { kind, unit: None, sink: Some(sink.clone()), table: Some(table.clone()), detail: detail.into() }
     }
 
     pub fn general(kind: StepKind, detail: impl Into<String>) -> Self {
-        Step { kind, sink: None, table: None, detail: detail.into() }
+        Step { kind, unit: None, sink: None, table: None, detail: detail.into() }
     }
 }
 
@@ -171,6 +174,11 @@ impl Ledger {
             }
             match reasons {
                 Some(reasons) => reasons.iter().for_each(|reason| self.mark_stale(id, reason, Response::Policy)),
+                // One partition is only a part of the copy, and its past went with its last worker.
+                None if pipeline.spec.kafka.is_some() => {
+                    self.edit(id).trust = Trust::Unverified;
+                    steps.push(Step::of_copy(StepKind::Join, id, "the messages of its topic"))
+                }
                 None if wanted.sources.keys().all(|name| sources.is_unread(name)) => {
                     steps.push(Step::of_copy(StepKind::Join, id, "a snapshot, then changes"))
                 }

@@ -7,6 +7,7 @@ mod bookmark;
 mod catalog;
 mod changes;
 mod clock;
+mod databases;
 mod driver;
 mod engine;
 mod faults;
@@ -41,8 +42,9 @@ mod watch;
 
 pub use bookmark::{Bookmark, Located, locate};
 pub use clock::named_zone;
+pub use databases::Databases;
 pub use engine::Engine;
-pub use live::{LeaseRow, LeaseTable};
+pub use live::{LeaseRow, LeaseTable, Pool, list_databases};
 pub use options::{
     DriverChoice, Encryption, Endpoint, Entra, FenceChoice, Identity, Isolation, Login, Options, Platform, Startup,
 };
@@ -52,6 +54,6 @@ pub use selection::{Selection, whole_name_pattern};
 pub use setup::Setup;
 #[cfg(test)]
 pub use snapshot::Replay;
-pub use state::{Checkpoint, Pause, State, StreamState, TableState};
+pub use state::{Checkpoint, Cursor, Pause, State, StreamState, TableState};
 pub use status::{Phase, Status, TableStatus};
 pub use survey::{Survey, survey};

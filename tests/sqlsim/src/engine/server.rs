@@ -44,7 +44,7 @@ pub struct Settings {
     /// Whether every new connection reaches a secondary, as while the listener still names the former primary.
     pub is_demoted: bool,
     pub agent_running: bool,
-    /// 3 is Enterprise, and 8 an Azure managed instance.
+    /// 3 is Enterprise, 5 Azure SQL Database, and 8 an Azure managed instance.
     pub edition: i64,
     /// What @@SERVERNAME says. The server's real name is `sqlsim`.
     pub remembered_name: String,
