@@ -113,6 +113,16 @@ impl Turn {
     }
 }
 
+/// The allocator keeps freed memory for each thread, and one that then sleeps would never give it back.
+pub fn release_threads_memory() {
+    use mimalloc as _;
+    unsafe extern "C" {
+        fn mi_collect(force: bool);
+    }
+    // SAFETY: it touches only memory that has been freed, and does nothing for a thread that has allocated none.
+    unsafe { mi_collect(true) }
+}
+
 impl Pipeline {
     /// The size of each of a unit's buffers, of which it has about eight. None where it has the process to itself.
     ///

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::inbox::Message;
 use super::intake::{Boundary, Intake};
+use super::pools::release_threads_memory;
 use super::problem::{Cause, Failed, Part, Problem};
 use super::reader::{Read, Reader, ReaderSetup};
 use super::supervisor::{Ending, Supervisor};
@@ -131,6 +132,7 @@ impl Writer {
                 Woken::Tidy => self.tidy(),
                 Woken::Shrink => {
                     self.shrink_at = None;
+                    self.rest_at.inspect(|_| release_threads_memory());
                     self.commit().map(|()| {
                         self.shrink_at = self.intake.give_space_back().then(|| Instant::now() + PROGRESS_DELAY)
                     })
@@ -138,6 +140,7 @@ impl Writer {
                 Woken::Rest => {
                     self.rest_at = None;
                     self.intake.rest();
+                    release_threads_memory();
                     Ok(())
                 }
                 Woken::Impatient => self.restart(),

@@ -94,7 +94,7 @@ impl Draft {
     /// `from` is a backup or a state file. A backup's plugins go straight into the folder.
     pub fn new(folder: &Folder, _: &Lock, from: Option<&Path>) -> Result<Self> {
         let path = NamedTempFile::with_prefix_in(SPILL_PREFIX, folder.spill())?.into_temp_path();
-        let Some(from) = from else { return Ok(Draft { store: Store::connect(&path, OpenFlags::default())?, path }) };
+        let Some(from) = from else { return Ok(Draft { store: Store::create(&path, folder)?, path }) };
         let copy = || {
             ensure!(from.metadata()?.len() > 0, "it is empty");
             let store = Store::connect(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?.copy_to(&path)?;

@@ -41,6 +41,11 @@ impl Folder {
         Folder(self.units().join(key))
     }
 
+    pub(super) fn is_of_unit(&self) -> bool {
+        let whole = self.0.ancestors().nth(2).map(|path| Folder(path.into()));
+        whole.is_some_and(|whole| self.0.parent() == Some(&*whole.units()) && whole.database().exists())
+    }
+
     /// The copies that these versions need, by file name.
     pub(super) fn plugin_files(&self, versions: &[(String, Version)]) -> Result<Vec<(String, Vec<u8>)>> {
         let mut files = Vec::new();

@@ -37,7 +37,7 @@ pub struct Store {
 impl Store {
     /// The lock shows that no other host is writing.
     pub fn open(folder: &Folder, _: &Lock) -> Result<Self> {
-        Store::connect(&folder.database(), OpenFlags::default())
+        Store::create(&folder.database(), folder)
     }
 
     /// None where the pipeline has never run.
@@ -50,10 +50,21 @@ impl Store {
         Store::read(folder)?.map_or_else(|| Store::connect(Path::new(":memory:"), OpenFlags::default()), Ok)
     }
 
+    /// Opens a file that is this folder's state file, or is to become that.
+    fn create(path: &Path, folder: &Folder) -> Result<Self> {
+        let page_bytes = if folder.is_of_unit() { schema::SMALL_PAGE_BYTES } else { schema::PAGE_BYTES };
+        Store::connect_with(path, OpenFlags::default(), page_bytes)
+    }
+
     fn connect(path: &Path, flags: OpenFlags) -> Result<Self> {
+        Store::connect_with(path, flags, schema::PAGE_BYTES)
+    }
+
+    /// `page_bytes` is for a new file.
+    fn connect_with(path: &Path, flags: OpenFlags, page_bytes: i64) -> Result<Self> {
         let open = || {
             let db = Connection::open_with_flags(path, flags)?;
-            schema::prepare(&db)?;
+            schema::prepare(&db, page_bytes)?;
             anyhow::Ok(Store { db, erased: Cell::new(false) })
         };
         open().with_context(|| format!("can't open the state file {}", path.display()))

@@ -8,6 +8,8 @@ const APPLICATION_ID: i64 = 0x6c73_6e70;
 
 /// Entries are large, and large pages write them in fewer calls.
 pub const PAGE_BYTES: i64 = 32768;
+/// For one unit of many, since what SQLite keeps in memory and in its log grows with the page.
+pub const SMALL_PAGE_BYTES: i64 = 4096;
 
 /// Each takes the file from one version to the next. They only add tables, which a reader can do in memory.
 const MIGRATIONS: &[&str] = &[
@@ -30,7 +32,7 @@ const MIGRATIONS: &[&str] = &[
 ];
 
 /// Reads before it writes, so that a file which is refused stays untouched.
-pub fn prepare(db: &Connection) -> Result<()> {
+pub fn prepare(db: &Connection, page_bytes: i64) -> Result<()> {
     let number = |query: &str| db.query_row(query, [], |row| row.get::<_, i64>(0));
     let version = number("PRAGMA user_version")? as usize;
     if number("PRAGMA application_id")? != APPLICATION_ID && number("SELECT count(*) FROM sqlite_schema")? > 0 {
@@ -49,7 +51,7 @@ pub fn prepare(db: &Connection) -> Result<()> {
         return Ok(());
     }
     db.execute_batch(&format!(
-        "PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
+        "PRAGMA page_size = {page_bytes}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = FAST"
     ))?;
     for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {

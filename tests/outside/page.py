@@ -269,6 +269,32 @@ def shop(browser: Browser) -> None:
             shoot(page, "gone")
 
 
+def one_of_many_databases_is_opened_and_mended(browser: Browser) -> None:
+    for name in ("north", "south"):
+        execute(f"CREATE DATABASE {name}", f"USE {name}", "CREATE TABLE item (id int PRIMARY KEY, qty int)")
+    source = Path("shop.toml").read_text().partition("database-name")[0]
+    Path("many.toml").write_text(
+        f"on-failure = 'pause'\n{source}database-name = ['north', 'south']\ntrust-server-certificate = true\n"
+        "table-name = 'item'\n[[sink]]\nname = 'warehouse'\nuse = 'sql'\nallow.sql = 'sqlite://warehouse.db'\n"
+        "config.schema = '{database}'\n"
+    )
+    command("setup", "many.toml", "--apply")
+    warehouse("CREATE TABLE south_item (id int PRIMARY KEY, qty int CHECK (qty < 5))")
+    with host(LSNPIPE, "run", "many.toml"), tab(browser, address("many.toml")) as page:
+        all_is_well(page)
+        execute("USE south", "INSERT item VALUES (1, 9)")
+        card = problem(page, "The database south has a problem")
+        shoot(page, "tenants")
+        card.get_by_role("button", name="south").click()
+        card = problem(page, "The sink warehouse is paused")
+        warehouse("ALTER TABLE south_item DROP COLUMN qty")
+        confirm(page, card, "Resume")
+        wait_for("the row", lambda: warehouse("SELECT * FROM south_item") == [(1, 9)])
+        page.get_by_role("button", name="All databases").click()
+        expect(page.get_by_role("region", name="Databases").get_by_role("row")).to_have_count(3)
+        all_is_well(page)
+
+
 def live_demo_follows_its_script(browser: Browser) -> None:
     log, script = Path("host.log"), Path("target/demo/hide-email.js")
     with host(DEMO, "--live"), tab(browser, address("target/demo/demo.toml")) as page:
@@ -283,5 +309,6 @@ def live_demo_follows_its_script(browser: Browser) -> None:
 expect.set_options(timeout=120_000)
 with sync_playwright() as playwright, playwright.chromium.launch(executable_path=shutil.which("chromium")) as chromium:
     shop(chromium)
+    one_of_many_databases_is_opened_and_mended(chromium)
     live_demo_follows_its_script(chromium)
 print("the status page passes")

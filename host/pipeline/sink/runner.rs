@@ -13,7 +13,7 @@ use crate::pipeline::inbox::Inbox;
 use crate::pipeline::lease::{Lease, untracked_in_unit};
 use crate::pipeline::ledger::resync_command;
 use crate::pipeline::outbox::Outbox;
-use crate::pipeline::pools::Turn;
+use crate::pipeline::pools::{Turn, release_threads_memory};
 use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::supervisor::Supervisor;
 use crate::pipeline::versions::LoadedPipeline;
@@ -153,6 +153,7 @@ impl Runner {
         self.deliverer.plugins.close().await;
         self.deliverer.discard();
         (self.turn, self.gave_way) = (None, true);
+        release_threads_memory();
     }
 
     fn fresh_plugin(&self) -> Plugin {

@@ -1,5 +1,7 @@
 //! PostgreSQL.
 
+use std::sync::OnceLock;
+
 use bytes::Bytes;
 use futures_util::{SinkExt, TryStreamExt};
 use native_tls::{Certificate, TlsConnector};
@@ -102,7 +104,17 @@ fn failure(error: Error) -> Failure {
     }
 }
 
+/// Making one parses every authority of the system's, which takes longer than connecting, and a megabyte.
 fn tls(remote: &Remote) -> Outcome<TlsConnector> {
+    static UNCHECKED: OnceLock<TlsConnector> = OnceLock::new();
+    match UNCHECKED.get() {
+        _ if remote.tls == Tls::Verified => new_tls(remote),
+        Some(made) => Ok(made.clone()),
+        None => new_tls(remote).map(|made| UNCHECKED.get_or_init(|| made).clone()),
+    }
+}
+
+fn new_tls(remote: &Remote) -> Outcome<TlsConnector> {
     let mut builder = TlsConnector::builder();
     // As libpq does under `prefer` and `require`: encryption without identity.
     builder.danger_accept_invalid_certs(remote.tls != Tls::Verified);

@@ -20,6 +20,8 @@ pub struct Stored {
     pub crash: Arc<Notify>,
     /// Whether the next crash takes the state with it.
     pub is_lost: bool,
+    /// Whether that host is only frozen, and wakes after a standby has taken its place.
+    pub is_frozen: bool,
     /// Where the stream stood at an earlier crash.
     pub backup: Option<Bookmark>,
     /// After a recovery: the commit that the copies hold, while the stream is behind it.

@@ -33,7 +33,7 @@ pub fn deal(world: &mut World) {
         10 => world.pipeline.resync(name),
         11 => world.pipeline.truncate(name),
         12 => {
-            world.pipeline.is_lost = true;
+            (world.pipeline.is_lost, world.pipeline.is_frozen) = (true, world.random.bool());
             world.pipeline.crash.notify_one();
         }
         13 => clean_up(world, world.primary.last_lsn),

@@ -13,6 +13,7 @@ use crate::backoff::backoff;
 use crate::source::link::{Link, Source};
 use crate::source::mssql::engine::Engine;
 use crate::source::mssql::options::Options;
+use crate::source::mssql::state::State;
 
 pub async fn run(world: Shared, options: Options) {
     let crash = world.lock().pipeline.crash.clone();
@@ -24,8 +25,29 @@ pub async fn run(world: Shared, options: Options) {
         }
         let down = world.lock().up_to(1500);
         sleep(down).await;
+        let old = world.lock().pipeline.state.clone();
         recovery::after_crash(&world, &options).await;
+        let stored = &mut world.lock().pipeline;
+        if !stored.is_lost && std::mem::take(&mut stored.is_frozen) {
+            tokio::spawn(wake(world.clone(), options.clone(), old));
+        }
     }
+}
+
+/// Until it finds its lease gone, a host that was frozen reads on from its own state, beside its successor.
+/// The targets take nothing from it, but it still writes markers and changes capture instances.
+async fn wake(world: Shared, options: Options, state: State) {
+    let [asleep, awake] = [(); 2].map(|()| world.lock().up_to(3000));
+    sleep(asleep).await;
+    let ((windows, mut sent), (_ask, requests)) = (mpsc::channel(2), mpsc::unbounded_channel());
+    let link = Link { windows, requests, status: Default::default(), spill_folder: "".into(), until_caught_up: false };
+    let mut engine = Engine::<Connection>::at(world, options, state, link, true);
+    let store = async {
+        while let Some(window) = sent.recv().await {
+            window.stored.map(|stored| stored.send(()));
+        }
+    };
+    tokio::select! { biased; () = sleep(awake) => {}, _ = engine.read() => {}, () = store => {} }
 }
 
 async fn host(world: &Shared, options: Options) {
