@@ -90,7 +90,9 @@ pub fn registry(section: &mut Section, base: &Path, has_kafka: bool) -> Result<O
 
 /// Transforms shape only Debezium's messages, and must not seem to hide a column from a sink that reads rows.
 pub fn require_no_leak(connect: &Connect, sinks: &[SinkSpec]) -> Result<()> {
-    let reads_rows = |sink: &&SinkSpec| sink.deserializer.is_some() || sink.plugin.grants.sql.is_some();
+    let reads_rows = |sink: &&SinkSpec| {
+        sink.deserializer.is_some() || sink.plugin.grants.sql.is_some() || sink.plugin.grants.objects.is_some()
+    };
     match sinks.iter().find(reads_rows).filter(|_| connect.transforms.iter().any(Transform::hides)) {
         Some(sink) => bail!(
             "{KEY} masks or drops fields only in Debezium's messages, and the sink {} would get them. \

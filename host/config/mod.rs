@@ -3,6 +3,7 @@
 mod connect;
 mod document;
 mod import;
+mod lake;
 mod plugins;
 mod schema;
 mod section;

@@ -202,6 +202,8 @@ fn plugin(section: &mut Section, prefix: &str, places: &Places, is_sink: bool) -
         grants.sql = section.parsed("allow.sql", |url| Address::parse(url, base))?;
         grants.kafka = section.value("allow.kafka")?.map(kafka);
         grants.schema_registry = super::connect::registry(section, base, grants.kafka.is_some())?;
+        grants.objects = super::lake::objects(section, base, private)?;
+        grants.catalog = super::lake::catalog(section)?;
     }
     if let Some(dir) = &grants.dir {
         private.admit(dir).map_err(|why| section.error(&key("allow.dir"), why))?;

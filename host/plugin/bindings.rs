@@ -14,14 +14,23 @@ wasmtime::component::bindgen!({
             import lsnpipe:plugin/console@1.1.0;
             import lsnpipe:plugin/sql@1.1.0;
             import lsnpipe:plugin/kafka@1.1.0;
+            import lsnpipe:plugin/parquet@1.1.0;
+            import lsnpipe:plugin/objects@1.1.0;
+            import lsnpipe:plugin/catalog@1.1.0;
         }",
-    imports: { "lsnpipe:plugin/sql": async | trappable, "lsnpipe:plugin/http-client": async | trappable, default: trappable },
+    imports: {
+        "lsnpipe:plugin/sql": async | trappable,
+        "lsnpipe:plugin/http-client": async | trappable,
+        "lsnpipe:plugin/objects": async | trappable,
+        "lsnpipe:plugin/catalog": async | trappable,
+        default: trappable,
+    },
 });
 
 #[path = "../../plugins/sdk/rust/plain.rs"]
 mod plain;
 
-pub use self::lsnpipe::plugin::{console, events, host, http_client, kafka, messages, sql, state};
+pub use self::lsnpipe::plugin::{catalog, console, events, host, http_client, kafka, messages, objects, parquet, sql, state};
 use wasmtime::component::{ComponentType, Lift};
 
 #[derive(Clone, Copy, PartialEq, ComponentType, Lift)]

@@ -34,5 +34,6 @@ pub static BUNDLED: &[Bundled] = bundled! {
     "file" "sink" "Writes rolled files, exactly once"
     "sql" "sink" "Keeps a copy in MySQL, MariaDB, PostgreSQL or SQLite, exactly once"
     "kafka" "sink" "Writes to Kafka in transactions"
+    "parquet" "sink" "Writes changelogs to a folder, S3, Azure or GCS, exactly once"
     "http" "sink" "POSTs batches with idempotency keys"
 };

@@ -18,6 +18,7 @@ use super::denial::Denial;
 use super::folder::{Folder, Reach};
 use super::handles::Handles;
 use super::http::HttpGate;
+use super::lake::Lake;
 use super::output::Printed;
 use super::records::Cluster;
 use super::role::Role;
@@ -40,6 +41,7 @@ pub struct Guest {
     pub written: Messages,
     pub connections: Handles<sql::Connection>,
     pub producers: Handles<Cluster>,
+    pub lake: Lake,
     pub state: Draft,
     pub printed: Printed,
     pub denial: Denial,
@@ -90,6 +92,7 @@ impl Guest {
             written: Messages::default(),
             connections: Handles::default(),
             producers: Handles::default(),
+            lake: Lake::default(),
             state: Draft::new(state),
             gate: HttpGate::new(&plugin.grants, rehearses, denial.clone()),
             plugin,

@@ -288,6 +288,14 @@ impl Instance {
         self.call("idle.tick", 0, (), |_, ()| Ok(())).await
     }
 
+    /// Whether a sink that has written wants to commit now.
+    pub async fn is_due(&mut self) -> Outcome<bool> {
+        if !self.plugin.module.paces() {
+            return Ok(true);
+        }
+        self.call("pace.due", 0, (), |_, due| Ok(due)).await
+    }
+
     pub async fn open(&mut self, name: &str) -> Outcome<Resume> {
         self.enter_folder().await?;
         // Opening discards what is uncommitted, which must not be another host's. Older sinks expect no lock file.

@@ -17,6 +17,8 @@ mod http_client;
 mod imports;
 mod instance;
 mod kafka;
+#[cfg_attr(not(feature = "lake"), path = "no_lake.rs")]
+mod lake;
 mod linked;
 mod messages;
 mod module;

@@ -76,6 +76,10 @@ impl Module {
     pub fn ticks(&self) -> bool {
         self.export("idle").is_some()
     }
+
+    pub fn paces(&self) -> bool {
+        self.export("pace").is_some()
+    }
 }
 
 fn link(bytes: &[u8], hash: String, label: &str) -> Result<Arc<Linked>> {

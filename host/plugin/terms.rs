@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::private::Private;
 use super::role::Role;
 use crate::target::http::Authorities;
+use crate::target::lake;
 use crate::target::sql::Address;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +45,8 @@ pub struct Grants {
     /// librdkafka properties.
     pub kafka: Option<BTreeMap<String, String>>,
     pub schema_registry: Option<crate::target::registry::Address>,
+    pub objects: Option<lake::StoreAddress>,
+    pub catalog: Option<lake::CatalogAddress>,
     /// Even a rehearsal acts through them, as when they were given to `plugin test`.
     pub in_rehearsals: bool,
 }

@@ -26,7 +26,7 @@ impl Failure {
         Failure { kind: FailureKind::Transient, ..Failure::fatal(message) }
     }
 
-    #[cfg(not(all(feature = "kafka", feature = "mysql", feature = "postgres")))]
+    #[cfg(not(all(feature = "kafka", feature = "lake", feature = "mysql", feature = "postgres")))]
     pub fn not_built(feature: &str) -> Self {
         Failure::fatal(format!(
             "this lsnpipe was built without the `{feature}` feature. Install it with its default ones"

@@ -34,6 +34,11 @@ impl Authorities {
     pub fn with_the_systems(&self) -> Self {
         Authorities([self.0.clone(), rustls_native_certs::load_native_certs().certs].concat())
     }
+
+    #[cfg(feature = "lake")]
+    pub fn der(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|certificate| &**certificate)
+    }
 }
 
 pub enum Error {

@@ -5,6 +5,7 @@ mod failure;
 pub mod http;
 #[cfg_attr(not(feature = "kafka"), path = "no_kafka.rs")]
 pub mod kafka;
+pub mod lake;
 mod record;
 pub mod registry;
 pub mod sql;

@@ -51,8 +51,12 @@ impl Layout {
                 let is_default = ["false", "\"source\"", "\"exact\""].contains(&&*value);
                 (!is_default).then(|| influence(&format!("the sink's {key}"), value))
             };
-            let settings: Vec<_> =
+            let mut settings: Vec<_> =
                 ["schema", "names", "times", "cut-fractions"].into_iter().filter_map(setting).collect();
+            settings.extend(["namespace", "times"].into_iter().filter_map(|key| {
+                let value = config.get(key).filter(|value| sink.plugin.grants.objects.is_some() && *value != "native")?;
+                Some(influence(&format!("the sink's {key}"), value.to_string()))
+            }));
             for Announced { batch, passed } in announced.iter().filter(|announced| sink.takes(&announced.batch)) {
                 let wanted = layout.0.entry((sink.plugin.name.clone(), batch.table.name.to_string())).or_default();
                 let names = passed.iter().chain(sink.deserializer.as_ref().map(|spec| &spec.name));

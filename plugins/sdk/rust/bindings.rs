@@ -12,6 +12,9 @@ wit_bindgen::generate!({
             import lsnpipe:plugin/console@1.1.0;
             import lsnpipe:plugin/sql@1.1.0;
             import lsnpipe:plugin/kafka@1.1.0;
+            import lsnpipe:plugin/parquet@1.1.0;
+            import lsnpipe:plugin/objects@1.1.0;
+            import lsnpipe:plugin/catalog@1.1.0;
         }",
     generate_all,
     additional_derives: [PartialEq],
@@ -76,6 +79,9 @@ pub mod sink {
             "lsnpipe:plugin/console@1.1.0": crate::wit::console,
             "lsnpipe:plugin/sql@1.1.0": crate::wit::sql,
             "lsnpipe:plugin/kafka@1.1.0": crate::wit::kafka,
+            "lsnpipe:plugin/parquet@1.1.0": crate::wit::parquet,
+            "lsnpipe:plugin/objects@1.1.0": crate::wit::objects,
+            "lsnpipe:plugin/catalog@1.1.0": crate::wit::catalog,
         },
     });
 }
@@ -106,6 +112,16 @@ pub mod idle {
         world: "idle-export",
         pub_export_macro: true,
         export_macro_name: "export_idle",
+        with: { "lsnpipe:plugin/events@1.1.0": crate::wit::events },
+    });
+}
+
+pub mod pace {
+    wit_bindgen::generate!({
+        path: "wit",
+        world: "pace-export",
+        pub_export_macro: true,
+        export_macro_name: "export_pace",
         with: { "lsnpipe:plugin/events@1.1.0": crate::wit::events },
     });
 }

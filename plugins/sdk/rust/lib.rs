@@ -50,7 +50,7 @@ pub use convert::{FromValue, ToValue};
 pub use delivery::{Framing, Part};
 pub use emit::{Cells, OtherTable};
 pub use event::Event;
-pub use optional::{Idle, Inspect, Inspection, Sweep, TablePlan};
+pub use optional::{Idle, Inspect, Inspection, Pace, Sweep, TablePlan};
 pub use roles::{Deserializer, Filter, Resume, Sink, Transform, Verdict};
 pub use rows::{Row, Rows};
 #[cfg(not(target_family = "wasm"))]
@@ -63,6 +63,6 @@ pub use wit::events::{
 };
 pub use wit::host::{Level, count, log};
 pub use wit::messages::{Delivery, Header, Message, Place, Writer};
-pub use wit::{console, http_client, kafka, sql, state};
+pub use wit::{catalog, console, http_client, kafka, objects, parquet, sql, state};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;

@@ -2,6 +2,7 @@
 
 use crate::bindings::idle::exports::lsnpipe::plugin::idle;
 use crate::bindings::inspect::exports::lsnpipe::plugin::inspect;
+use crate::bindings::pace::exports::lsnpipe::plugin::pace;
 use crate::bindings::sweep::exports::lsnpipe::plugin::sweep;
 use crate::roles::{Exported, with};
 use crate::{Batch, Result, Sink};
@@ -25,6 +26,12 @@ pub trait Sweep: Sink {
 pub trait Idle: Sink {
     /// Called about once a second, between commits, when there is nothing to write.
     fn tick(&mut self) -> Result<()>;
+}
+
+pub trait Pace: Sink {
+    /// Whether to commit now. Asked between source transactions, and about once a second, while there
+    /// are writes to commit. The host may also commit unasked.
+    fn due(&mut self) -> Result<bool>;
 }
 
 impl TablePlan {
@@ -53,5 +60,11 @@ impl<T: Sweep> sweep::Guest for Exported<T> {
 impl<T: Idle> idle::Guest for Exported<T> {
     fn tick() -> Result<()> {
         with(|plugin: &mut T| plugin.tick())
+    }
+}
+
+impl<T: Pace> pace::Guest for Exported<T> {
+    fn due() -> Result<bool> {
+        with(|plugin: &mut T| plugin.due())
     }
 }

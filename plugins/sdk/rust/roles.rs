@@ -189,6 +189,7 @@ macro_rules! export_guest {
     (Inspect, $guest:ident) => { $crate::export_guest!(inspect, export_inspect, $guest); };
     (Sweep, $guest:ident) => { $crate::export_guest!(sweep, export_sweep, $guest); };
     (Idle, $guest:ident) => { $crate::export_guest!(idle, export_idle, $guest); };
+    (Pace, $guest:ident) => { $crate::export_guest!(pace, export_pace, $guest); };
     ($role:ident, $export:ident, $guest:ident, testable) => {
         $crate::export_guest!($role, $export, $guest);
         #[cfg(not(target_family = "wasm"))]

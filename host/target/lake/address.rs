@@ -1,0 +1,74 @@
+//! Where a store or a catalog is, and how to log in. These hold secrets, so they are not `Debug`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, PartialEq)]
+pub enum StoreAddress {
+    Folder(PathBuf),
+    Bucket(Bucket),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cloud {
+    S3,
+    Azure,
+    Gcs,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Bucket {
+    pub cloud: Cloud,
+    /// `s3://lake`.
+    pub url: String,
+    /// With no `/` at either end.
+    pub prefix: String,
+    /// By the names that the pipeline file gives them.
+    pub options: BTreeMap<String, String>,
+}
+
+impl StoreAddress {
+    /// A URL, or a folder relative to `base`.
+    pub fn parse(text: &str, base: &Path) -> Result<Self, String> {
+        let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));
+        let cloud = match &*scheme.to_lowercase() {
+            "file" => {
+                let folder = std::path::absolute(base.join(rest)).ok().filter(|_| !rest.is_empty());
+                let folder = folder.ok_or("it takes a folder, or an address such as s3://lake/shop")?;
+                return Ok(StoreAddress::Folder(folder.components().collect()));
+            }
+            "s3" | "s3a" => Cloud::S3,
+            "az" | "abfs" | "abfss" => Cloud::Azure,
+            "gs" => Cloud::Gcs,
+            _ => {
+                return Err("it takes a folder, or an address that begins with s3://, az://, abfss:// or gs://. \
+                            For a server of your own, write { url = \"s3://BUCKET\", endpoint = \"https://HOST\" }"
+                    .into());
+            }
+        };
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        if bucket.is_empty() || bucket.contains(':') || rest.contains(['?', '#']) {
+            return Err(format!(
+                "it takes {scheme}://BUCKET/FOLDER. Credentials and a server go beside it: {{ url = \"…\", endpoint = \"…\" }}"
+            ));
+        }
+        let (url, prefix) = (format!("{}://{bucket}", scheme.to_lowercase()), prefix.trim_matches('/').into());
+        Ok(StoreAddress::Bucket(Bucket { cloud, url, prefix, options: BTreeMap::new() }))
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct CatalogAddress {
+    /// With no `/` at the end.
+    pub url: String,
+    pub warehouse: Option<String>,
+    pub login: CatalogLogin,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum CatalogLogin {
+    None,
+    Token(String),
+    /// OAuth 2's client credentials.
+    Client { id: String, secret: String, scope: String, token_url: String },
+}
