@@ -19,6 +19,8 @@ pub use batch::{Audience, Batch, Edge, Kind, Notice, Origin, Packed};
 pub use entry::{Entry, Place};
 pub use lsn::Lsn;
 pub use message::{Converted, Extras, Format, Message, Messages, Style, Unconvertible};
+#[cfg(feature = "lake")]
+pub(crate) use packed::PRESENT;
 pub use repair::{Traced, repair};
 pub use table::{Column, DataType, DecimalType, SourceTable, Table, TableName, split_outside_brackets, suggestion};
 pub use value::Value;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -20,7 +21,9 @@ pub struct Outbox {
     /// The last durable entry that ends between transactions. Sinks go no further.
     ready: watch::Sender<i64>,
     sinks: Mutex<BTreeMap<String, Progress>>,
-    /// Sinks that have opened their target at least once.
+    /// Whether the source has finished, so that sinks have nothing to wait for.
+    is_finished: AtomicBool,
+    /// Sinks that have their target open. Opening may finish a commit that was cut short.
     opened: Mutex<BTreeSet<String>>,
     /// Tells the writer that a sink has moved on.
     progressed: Notify,
@@ -97,6 +100,19 @@ impl Outbox {
     pub fn has_opened(&self, sink: &str) {
         self.opened.lock().insert(sink.into());
         self.progressed.notify_one();
+    }
+
+    pub fn has_closed(&self, sink: &str) {
+        self.opened.lock().remove(sink);
+    }
+
+    pub fn set_finished(&self, is_finished: bool) {
+        self.ready.send_if_modified(|_| self.is_finished.swap(is_finished, Ordering::Relaxed) != is_finished);
+    }
+
+    /// Whether no entry is expected after this one.
+    pub fn is_last(&self, sequence: i64) -> bool {
+        sequence >= self.ready() && self.is_finished.load(Ordering::Relaxed)
     }
 
     pub async fn progressed(&self) {

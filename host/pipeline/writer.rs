@@ -146,6 +146,7 @@ impl Writer {
             self.supervisor.working(part);
         }
         let (state, requests) = self.intake.source()?;
+        self.intake.outbox().set_finished(false);
         self.reading = Reading::Now(self.setup.start(&self.intake.pipeline().spec, state, requests));
         Ok(())
     }
@@ -237,6 +238,7 @@ impl Writer {
         self.tidy_at = None;
         self.commit()?;
         self.shrink_at.get_or_insert(Instant::now() + SHRINK_DELAY);
+        self.intake.outbox().set_finished(matches!(self.reading, Reading::Finished));
         if matches!(self.reading, Reading::Finished) && self.intake.outbox().is_delivered() {
             match self.intake.source()?.1.iter().any(|(_, request)| matches!(request, Request::Resync(_))) {
                 true => return self.restart(),

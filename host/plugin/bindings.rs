@@ -30,7 +30,9 @@ wasmtime::component::bindgen!({
 #[path = "../../plugins/sdk/rust/plain.rs"]
 mod plain;
 
-pub use self::lsnpipe::plugin::{catalog, console, events, host, http_client, kafka, messages, objects, parquet, sql, state};
+pub use self::lsnpipe::plugin::{
+    catalog, console, events, host, http_client, kafka, messages, objects, parquet, sql, state,
+};
 use wasmtime::component::{ComponentType, Lift};
 
 #[derive(Clone, Copy, PartialEq, ComponentType, Lift)]

@@ -35,5 +35,6 @@ pub static BUNDLED: &[Bundled] = bundled! {
     "sql" "sink" "Keeps a copy in MySQL, MariaDB, PostgreSQL or SQLite, exactly once"
     "kafka" "sink" "Writes to Kafka in transactions"
     "parquet" "sink" "Writes changelogs to a folder, S3, Azure or GCS, exactly once"
+    "iceberg" "sink" "Keeps Iceberg tables through a REST catalog, exactly once"
     "http" "sink" "POSTs batches with idempotency keys"
 };

@@ -90,7 +90,8 @@ impl Instance {
                     format!("a call took more than {limit:?}. If it needs that, raise limits.time"),
                 ));
             }
-            if let Ok(result) = tokio::time::timeout(left, &mut running).await {
+            // What is excused in advance shrinks again once the wait is over.
+            if let Ok(result) = tokio::time::timeout(left.min(limit), &mut running).await {
                 return result.map_err(|error| trapped(&error));
             }
         }
@@ -290,9 +291,6 @@ impl Instance {
 
     /// Whether a sink that has written wants to commit now.
     pub async fn is_due(&mut self) -> Outcome<bool> {
-        if !self.plugin.module.paces() {
-            return Ok(true);
-        }
         self.call("pace.due", 0, (), |_, due| Ok(due)).await
     }
 

@@ -36,7 +36,10 @@ pub struct Lake {
     held: usize,
 }
 
-async fn untimed<T>(excused: Arc<Mutex<Duration>>, wait: impl Future<Output = Result<T, target::Failure>>) -> Outcome<T> {
+async fn untimed<T>(
+    excused: Arc<Mutex<Duration>>,
+    wait: impl Future<Output = Result<T, target::Failure>>,
+) -> Outcome<T> {
     let (began, before) = (Instant::now(), std::mem::replace(&mut *excused.lock(), UNTIMED));
     let outcome = wait.await;
     *excused.lock() = before + began.elapsed();
@@ -110,7 +113,9 @@ impl From<parquet::Field> for Field {
             Type::Int64 => FieldType::Int64,
             Type::Float32 => FieldType::Float32,
             Type::Float64 => FieldType::Float64,
-            Type::Decimal(decimal) => FieldType::Decimal(DecimalType { precision: decimal.precision, scale: decimal.scale }),
+            Type::Decimal(decimal) => {
+                FieldType::Decimal(DecimalType { precision: decimal.precision, scale: decimal.scale })
+            }
             Type::Text => FieldType::Text,
             Type::Bytes => FieldType::Bytes,
             Type::Uuid => FieldType::Uuid,
@@ -204,7 +209,10 @@ impl objects::Host for Guest {
         Ok(self.put_object(path, bytes, false).await)
     }
 
-    async fn upload(&mut self, files: Vec<(Resource<parquet::File>, Vec<String>)>) -> Result<Outcome<Vec<objects::Uploaded>>> {
+    async fn upload(
+        &mut self,
+        files: Vec<(Resource<parquet::File>, Vec<String>)>,
+    ) -> Result<Outcome<Vec<objects::Uploaded>>> {
         Ok(async {
             let (store, mut uploads) = (self.store(true)?, Vec::new());
             for (handle, paths) in files {
@@ -248,7 +256,9 @@ async fn upload(store: &Store, file: File, keys: Vec<Key>) -> Result<objects::Up
 impl catalog::Host for Guest {
     async fn request(&mut self, path: Vec<String>, json: Option<String>) -> Result<Outcome<catalog::Answer>> {
         let Some(address) = &self.plugin.grants.catalog else {
-            return Ok(Err(Failure::fatal("it needs a catalog. Add to its [[sink]]: allow.catalog = \"https://HOST\"")));
+            return Ok(Err(Failure::fatal(
+                "it needs a catalog. Add to its [[sink]]: allow.catalog = \"https://HOST\"",
+            )));
         };
         if let Err(failure) = self.may_use("catalog", json.is_some()) {
             return Ok(Err(failure));

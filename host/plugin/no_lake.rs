@@ -1,7 +1,7 @@
 //! Stands in for `lake` in a build without that feature.
 
-use wasmtime::component::Resource;
 use wasmtime::Result;
+use wasmtime::component::Resource;
 
 use super::bindings::events::{Batch, Failure};
 use super::bindings::{catalog, objects, parquet};

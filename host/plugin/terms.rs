@@ -53,7 +53,11 @@ pub struct Grants {
 
 impl Grants {
     pub fn name_no_target(&self) -> bool {
-        self.dir.is_none() && self.http.is_empty() && self.sql.is_none() && self.kafka.is_none()
+        self.dir.is_none()
+            && self.http.is_empty()
+            && self.sql.is_none()
+            && self.kafka.is_none()
+            && self.objects.is_none()
     }
 }
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import workloads
 from instructions import instructions
+from lake import lake
 from peers import peers
 from rig import (
     FILE_SINK,
@@ -310,7 +311,7 @@ def copy() -> None:
 
 
 if __name__ == "__main__":
-    runs = (peers, instructions, plugins, memory, resync, tables, swaps, edits, latency, sql, copy)
+    runs = (peers, instructions, plugins, memory, resync, tables, swaps, edits, latency, sql, copy, lake)
     benchmarks = {run.__name__: run for run in runs}
     for run in [benchmarks[name] for name in sys.argv[1:] or benchmarks]:
         run()

@@ -53,7 +53,7 @@ class Server:
         return Cost(user + system, time.monotonic() - began, kilobytes * 1024 / 1e6, self.cpu() - before)
 
     def pipeline(self, tables, rest):
-        for folder in ("p.state", "out"):
+        for folder in ("p.state", "out", "lake"):
             shutil.rmtree(folder, ignore_errors=True)
         Path("p.toml").write_text(
             f"[source]\nhostname = '127.0.0.1'\nport = {self.port}\nusername = 'sa'\npassword = 'Password!'\n"

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, Signal, prlimit};
 
@@ -15,6 +15,8 @@ struct Run {
     job: Job,
     host: Host,
     targets: Vec<Target>,
+    /// A mirror and a changelog, where there is a catalog.
+    icebergs: Vec<Iceberg>,
     writers: Writers,
     random: fastrand::Rng,
     instance: String,
@@ -53,10 +55,12 @@ const FAULTS: [(&str, Fault); 15] = [
         let draft = run.job.path("out/.p.file.receipt.new");
         wait_for("the draft's name", || std::fs::create_dir(&draft).is_ok());
         run.targets.iter().for_each(|target| target.set_up(false));
+        run.icebergs.iter().for_each(|catalog| catalog.proxy.set_up(false));
         run.host.until("a failure", |status| status["health"] == "sink-blocked");
         run.let_writers_work();
         std::fs::remove_dir(draft).unwrap();
         run.targets.iter().for_each(|target| target.set_up(true));
+        run.icebergs.iter().for_each(|catalog| catalog.proxy.set_up(true));
     }),
     ("swap", |run| {
         let config = json!({"condition": format!("id > -{}", run.random.u32(1..))}).to_string();
@@ -114,8 +118,13 @@ impl Run {
     fn lose_state(&mut self, flags: &[&str]) {
         // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
         self.host.until("the stream", |status| status["source"]["phase"] == "stream");
-        for at in 0..=self.targets.len() {
-            self.host.until("a sink to catch up", |status| status["sinks"][at]["behind"] == 0);
+        // A sink that chooses when to commit is never level with the writers, so it need only get past now.
+        let began = Instant::now();
+        for at in 0..self.targets.len() + self.icebergs.len() + 2 {
+            wait_for("a sink to catch up", || {
+                let (waited, sink) = (began.elapsed().as_secs_f64(), &self.host.status().unwrap()["sinks"][at]);
+                sink["behind"] == 0 || sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
+            });
         }
         // The file falls behind the others.
         let draft = self.job.path("out/.p.file.receipt.new");
@@ -183,16 +192,32 @@ fn faults_lose_repeat_and_change_nothing() {
             targets.push(target);
         }
     }
+    let (icebergs, rolls) = (
+        Vec::from_iter([(); 2].iter().flat_map(|()| Iceberg::if_there())),
+        "config.roll-time = '500ms'\nconfig.roll-size = '64KB'\n",
+    );
+    let mut lakes = format!("{PARQUET_SINK}tables = 'plain,pair'\n{rolls}");
+    for (catalog, mode) in icebergs.iter().zip(["mirror", "changelog"]) {
+        lakes += &format!("{}config.mode = '{mode}'\n{rolls}", catalog.sink(&format!("iceberg-{mode}")));
+    }
     job.rewrite(&format!(
         "read-timeout = '1s'\nsnapshot-first = 'side'\nscan.incremental.snapshot.chunk.size = 2\n\
          [[plugin]]\nuse = 'where'\nconfig.condition = 'id > -1'\n[[plugin]]\nname = 'side'\nuse = 'where'\ntables = 'side'\nconfig.condition = 'id > 0'\n{FILE_SINK}tables = 'plain,pair'\n\
-         {mirrors}{in_modes}"
+         {mirrors}{in_modes}{lakes}"
     ));
     let (host, writers) = (job.start(), Writers::start(&db, seed, ROWS, Duration::from_millis(20)));
     host.until("the start", |status| status["source"]["phase"] != "starting");
     host.until("the tables", |status| status["sinks"].as_array().unwrap().iter().all(|sink| sink["events"] != 0));
-    let mut run =
-        Run { db, job, host, targets, writers, random: fastrand::Rng::with_seed(seed), instance: "dbo_plain".into() };
+    let mut run = Run {
+        db,
+        job,
+        host,
+        targets,
+        icebergs,
+        writers,
+        random: fastrand::Rng::with_seed(seed),
+        instance: "dbo_plain".into(),
+    };
 
     let (mut deck, mut dealt) = (Vec::new(), BTreeMap::<_, u32>::new());
     for _ in 0..count {
@@ -207,7 +232,7 @@ fn faults_lose_repeat_and_change_nothing() {
         run.let_writers_work();
     }
 
-    let Run { db, job, host, targets, writers, .. } = run;
+    let Run { db, job, host, targets, icebergs, writers, .. } = run;
     drop(writers);
     host.stop(Signal::TERM).ok();
     job.catch_up();
@@ -220,9 +245,19 @@ fn faults_lose_repeat_and_change_nothing() {
         let rows = "SELECT (SELECT COUNT(*) FROM plain) + (SELECT COUNT(*) FROM pair)";
         targets.iter().for_each(|target| assert_eq!(target.run(rows), [count.to_string()], "{}", target.name));
     }
+    Writers::TABLES.iter().for_each(|table| assert_logs(&job.changelog(table), &events, table));
+    if let [mirror, changelog] = &icebergs[..] {
+        for table in Writers::TABLES {
+            assert_holds(&mirror.rows(table), &db, table, "id, code, part, qty");
+            assert_logs(&in_sequence(changelog.rows(table)), &events, table);
+        }
+        assert_holds(&mirror.rows("side"), &db, "side", "id, note");
+        assert_holds(&replayed(&in_sequence(changelog.rows("side"))), &db, "side", "id, note");
+    }
     println!(
-        "seed {seed}: {count} faults, {} events, the file and {} databases exact: {dealt:?}",
+        "seed {seed}: {count} faults, {} events, the file, Parquet, {} Iceberg sinks and {} databases exact: {dealt:?}",
         events.len(),
+        icebergs.len(),
         targets.len()
     );
 }

@@ -98,6 +98,17 @@ fn masked_csv_hides_contact_details() {
 }
 
 #[test]
+fn lake_gets_each_tables_changes() {
+    let db = shop();
+    let job = recipe(&db, &example("lake.toml"));
+    job.catch_up();
+    db.run("UPDATE orders SET total = 25");
+    job.catch_up();
+    assert_eq!(operations(&job.changelog("customers")), ["read 1"]);
+    assert_holds(&replayed(&job.changelog("orders")), &db, "orders", "id, total");
+}
+
+#[test]
 fn webhook_gets_only_new_large_orders() {
     let (db, runtime, posted) = (shop(), tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(String::new())));
     let (listener, kept) = (runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap(), posted.clone());

@@ -37,18 +37,18 @@ need_conda() {
   PATH=$folder/bin:$PATH
 }
 
-# Usage: need_maven NAME GROUP:ARTIFACT:VERSION...
+# Usage: need_maven NAME GROUP:ARTIFACT:VERSION[:CLASSIFIER]...
 # Puts those jars from Maven Central, with all that they need, in $cache/maven/NAME.
 need_maven() {
-  local folder=$cache/maven/$1 group artifact version
+  local folder=$cache/maven/$1 group artifact version classifier
   shift
   [ "$(cat "$folder/wanted" 2>/dev/null)" != "$*" ] || return 0
   command -v mvn >/dev/null || need_apt maven
   command -v javac >/dev/null || need_apt default-jdk-headless
   {
     echo '<project><modelVersion>4.0.0</modelVersion><groupId>x</groupId><artifactId>x</artifactId><version>1</version><dependencies>'
-    printf '%s\n' "$@" | while IFS=: read -r group artifact version; do
-      echo "<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId><version>$version</version></dependency>"
+    printf '%s\n' "$@" | while IFS=: read -r group artifact version classifier; do
+      echo "<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId><version>$version</version>${classifier:+<classifier>$classifier</classifier>}</dependency>"
     done
     echo '</dependencies></project>'
   } >"$work/pom.xml"

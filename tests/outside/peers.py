@@ -24,11 +24,11 @@ def execute(*batches):
             connection.cursor().execute(batch)
 
 
-def pipeline(path, rest):
+def pipeline(path, rest, database="shop"):
     """Writes a pipeline file, whose [source] section `rest` continues, and enables CDC for it."""
     Path(path).write_text(
         f'[source]\nhostname = "127.0.0.1"\nport = {PORT}\nusername = "sa"\npassword = "{PASSWORD}"\n'
-        f'database-name = "shop"\ntrust-server-certificate = true\n{rest}\n'
+        f'database-name = "{database}"\ntrust-server-certificate = true\n{rest}\n'
     )
     subprocess.run([LSNPIPE, "setup", path, "--apply"], check=True, stdout=subprocess.DEVNULL)
 

@@ -54,7 +54,9 @@ impl Layout {
             let mut settings: Vec<_> =
                 ["schema", "names", "times", "cut-fractions"].into_iter().filter_map(setting).collect();
             settings.extend(["namespace", "times"].into_iter().filter_map(|key| {
-                let value = config.get(key).filter(|value| sink.plugin.grants.objects.is_some() && *value != "native")?;
+                let is_default = |value: &&serde_json::Value| *value == "native" || *value == "{schema}";
+                let value =
+                    config.get(key).filter(|value| sink.plugin.grants.objects.is_some() && !is_default(value))?;
                 Some(influence(&format!("the sink's {key}"), value.to_string()))
             }));
             for Announced { batch, passed } in announced.iter().filter(|announced| sink.takes(&announced.batch)) {

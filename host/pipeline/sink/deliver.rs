@@ -54,6 +54,19 @@ struct Session {
     knows_tables: bool,
 }
 
+/// What a sink has been given since its last commit.
+#[derive(Default)]
+struct Uncommitted {
+    progress: Progress,
+    /// The last entry that it was given, and whether that had notices.
+    written: Option<(Stored, bool)>,
+    /// The last entry, whether or not it held anything for this sink.
+    passed: Option<Stored>,
+    events: u64,
+    /// What the outbox keeps meanwhile.
+    bytes: u64,
+}
+
 pub struct Deliverer {
     pub plugins: SinkPlugins,
     /// The table that the last failure was about, where that is known.
@@ -66,6 +79,11 @@ pub struct Deliverer {
     context: Context,
     session: Option<Session>,
     remainder: Remainder,
+    /// Between deliveries, only for a sink that chooses when to commit.
+    waiting: Option<Uncommitted>,
+    /// After a failure the sink doesn't choose, since only a commit shows that it is mended.
+    is_overdue: bool,
+    outbox_limit: u64,
     /// The tables that have been looked for in the target.
     schemas: BTreeMap<String, Batch>,
 }
@@ -83,6 +101,9 @@ impl Deliverer {
             failed_table: None,
             session: None,
             remainder: Remainder::default(),
+            waiting: None,
+            is_overdue: false,
+            outbox_limit: pipeline.outbox_limit,
             schemas: BTreeMap::new(),
             spec,
             plugins,
@@ -96,8 +117,19 @@ impl Deliverer {
     }
 
     pub fn discard(&mut self) {
-        self.session = None;
+        (self.session, self.waiting, self.is_overdue) = (None, None, true);
         self.plugins.discard();
+        self.context.outbox.has_closed(&self.part.name);
+    }
+
+    /// Whether it has writes that it has chosen not to commit yet.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    /// The last entry that it has been given.
+    pub fn given(&self) -> i64 {
+        self.waiting.as_ref().map_or_else(|| self.progress().delivered, |waiting| waiting.progress.delivered)
     }
 
     pub fn progress(&self) -> Progress {
@@ -233,50 +265,85 @@ impl Deliverer {
         Ok(sink.tick().await?)
     }
 
-    /// Writes entries and commits once. Notices get a commit of their own, since sinks change schemas on them.
+    /// Writes entries and commits once, unless the sink chooses to wait. Otherwise notices get a commit of
+    /// their own, since sinks change schemas on them.
     /// `events` gains those that have reached the target for good.
     pub async fn deliver(&mut self, through: i64, events: &mut u64) -> Outcome {
-        let (mut progress, began, supervisor) = (self.progress(), Instant::now(), self.context.supervisor.clone());
-        let (mut uncommitted, mut written, mut at_boundary) = (0, None, true);
-        let mut passed = None;
-        while progress.delivered < through {
-            let sequence = progress.delivered + 1;
+        let (began, supervisor, paces) = (Instant::now(), self.context.supervisor.clone(), self.paces());
+        let mut open = self.waiting.take().unwrap_or(Uncommitted { progress: self.progress(), ..Default::default() });
+        let (mut at_boundary, mut is_due) = (true, !paces || self.is_overdue);
+        while open.progress.delivered < through {
+            let sequence = open.progress.delivered + 1;
             let stored = match self.context.outbox.entry(&self.store, sequence) {
                 Ok(stored) => stored,
-                Err(_) if at_boundary && written.is_some() => break,
+                Err(_) if at_boundary && open.written.is_some() => return self.commit(open, events).await,
                 Err(error) => {
                     let problem = Problem::new(Cause::DamagedEntry, format!("{} failed: {error:#}", self.part));
                     self.give_up(sequence, problem, "an entry of the outbox was damaged").await?;
-                    progress.delivered = sequence;
+                    open.progress.delivered = sequence;
                     continue;
                 }
             };
             let notices = stored.entry.has_notices();
-            let is_due = |&(_, after_notices): &(_, bool)| notices || after_notices || began.elapsed() > COMMIT_EVERY;
-            if at_boundary && written.as_ref().is_some_and(is_due) {
-                break;
+            if let Some((_, after_notices)) = open.written.as_ref().filter(|_| at_boundary) {
+                let wants = if paces { self.wants_commit(&open).await? } else { notices || *after_notices };
+                is_due |= wants;
+                if wants || began.elapsed() > COMMIT_EVERY {
+                    break;
+                }
             }
             let entry = self.remainder.of(&stored, &self.spec);
             if !entry.batches.is_empty() {
                 let _busy = supervisor.busy(&self.part);
                 let before = *events;
                 self.write(&stored, entry.clone(), events).await?;
-                uncommitted += events_in(&entry) - (*events - before);
+                open.events += events_in(&entry) - (*events - before);
             }
-            (progress.delivered, at_boundary) = (sequence, stored.entry.whole);
+            (open.progress.delivered, at_boundary) = (sequence, stored.entry.whole);
+            open.bytes += stored.entry.size() as u64;
             // A sink from the first release may not expect a commit with no write before it.
             let renews =
                 stored.entry.batches.is_empty() && self.keeps_receipts() && self.plugins.plugin.module.inspects();
-            if written.is_some() || !entry.batches.is_empty() || renews {
-                written = Some((stored.clone(), notices));
+            if open.written.is_some() || !entry.batches.is_empty() || renews {
+                open.written = Some((stored.clone(), notices));
             }
-            passed = Some(stored);
+            open.passed = Some(stored);
         }
+        let is_last = self.context.outbox.is_last(open.progress.delivered);
+        if is_due || is_last || open.written.is_none() || self.wants_commit(&open).await? {
+            return self.commit(open, events).await;
+        }
+        self.waiting = Some(open);
+        Ok(())
+    }
+
+    fn paces(&self) -> bool {
+        self.plugins.plugin.module.paces()
+    }
+
+    /// The outbox keeps what is uncommitted, so a sink must not wait while that holds up the source.
+    async fn wants_commit(&mut self, open: &Uncommitted) -> Outcome<bool> {
+        if open.bytes >= self.outbox_limit / 4 || self.context.outbox.bytes() >= self.outbox_limit {
+            return Ok(true);
+        }
+        let Some(sink) = self.plugins.instance().await? else { return Ok(true) };
+        Ok(sink.is_due().await?)
+    }
+
+    /// For a sink that is about to close.
+    pub async fn commit_waiting(&mut self, events: &mut u64) -> Outcome {
+        let Some(open) = self.waiting.take() else { return Ok(()) };
+        self.commit(open, events).await
+    }
+
+    async fn commit(&mut self, open: Uncommitted, events: &mut u64) -> Outcome {
+        let Uncommitted { mut progress, written, passed, events: uncommitted, .. } = open;
+        let supervisor = self.context.supervisor.clone();
         if let Some((last, _)) = written {
             let _busy = supervisor.busy(&self.part);
             let receipt = self.keeps_receipts().then(|| self.receipt_for(&last).to_string());
             self.plugins.commit(receipt.as_ref().unwrap_or(&last.receipt.to_string())).await?;
-            progress.receipt = receipt;
+            (progress.receipt, self.is_overdue) = (receipt, false);
         }
         if let Some((lease, last)) = self.context.lease.as_ref().zip(passed).filter(|_| !self.keeps_receipts()) {
             lease.keep_receipt(&self.part.name, &self.receipt_for(&last));

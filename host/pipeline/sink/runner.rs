@@ -92,14 +92,16 @@ impl Runner {
                 () = supervisor.turn(&self.part) => {}
             }
             let (through, is_open) = (*ready.borrow_and_update(), self.deliverer.is_open());
-            let is_idle = is_open && self.deliverer.progress().delivered >= through;
+            let is_waiting = self.deliverer.is_waiting();
+            let must_commit = is_waiting && self.context.outbox.is_last(through);
+            let is_idle = is_open && self.deliverer.given() >= through && !must_commit;
             if is_idle {
                 supervisor.working(&self.part);
                 tokio::select! {
                     _ = retired.changed() => continue,
                     () = supervisor.ended() => continue,
                     _ = ready.changed() => continue,
-                    () = tokio::time::sleep(TICK), if self.deliverer.plugins.plugin.module.ticks() => {}
+                    () = tokio::time::sleep(TICK), if is_waiting || self.deliverer.plugins.plugin.module.ticks() => {}
                 }
             }
             let retiring = async {
@@ -107,7 +109,7 @@ impl Runner {
                 tokio::time::sleep(if is_open { RETIRING_GRACE } else { Duration::ZERO }).await;
             };
             let outcome = tokio::select! {
-                outcome = self.step(through, is_idle) => outcome,
+                outcome = self.step(through, is_idle && !is_waiting) => outcome,
                 () = retiring => return,
                 () = supervisor.ended(), if !is_open => return,
             };
@@ -118,6 +120,15 @@ impl Runner {
                     self.recover(interruption);
                 }
             }
+        }
+        let (mut events, is_retired) = (0, *retired.borrow());
+        let outcome = tokio::select! {
+            outcome = self.deliverer.commit_waiting(&mut events) => outcome,
+            () = tokio::time::sleep(RETIRING_GRACE), if is_retired => return,
+        };
+        self.status.lock().events += events;
+        if outcome.is_err() {
+            return tracing::warn!("{} could not commit as it closed. It gets those events again", self.part);
         }
         self.deliverer.plugins.close().await;
     }

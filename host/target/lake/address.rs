@@ -25,6 +25,26 @@ pub struct Bucket {
     pub prefix: String,
     /// By the names that the pipeline file gives them.
     pub options: BTreeMap<String, String>,
+    /// Whether it may ask the cloud's metadata service who this machine is.
+    pub uses_managed_identity: bool,
+}
+
+impl Bucket {
+    /// Each store takes some of these.
+    pub const OPTIONS: [&str; 12] = [
+        "endpoint",
+        "region",
+        "access-key-id",
+        "secret-access-key",
+        "session-token",
+        "account-name",
+        "account-key",
+        "sas-token",
+        "tenant-id",
+        "client-id",
+        "client-secret",
+        "service-account-key",
+    ];
 }
 
 impl StoreAddress {
@@ -53,7 +73,7 @@ impl StoreAddress {
             ));
         }
         let (url, prefix) = (format!("{}://{bucket}", scheme.to_lowercase()), prefix.trim_matches('/').into());
-        Ok(StoreAddress::Bucket(Bucket { cloud, url, prefix, options: BTreeMap::new() }))
+        Ok(StoreAddress::Bucket(Bucket { cloud, url, prefix, options: BTreeMap::new(), uses_managed_identity: false }))
     }
 }
 
@@ -70,5 +90,10 @@ pub enum CatalogLogin {
     None,
     Token(String),
     /// OAuth 2's client credentials.
-    Client { id: String, secret: String, scope: String, token_url: String },
+    Client {
+        id: String,
+        secret: String,
+        scope: String,
+        token_url: String,
+    },
 }

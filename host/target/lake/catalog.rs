@@ -38,12 +38,15 @@ impl Catalog {
         let (status, config) = catalog.ask(&format!("{}/config{query}", catalog.base), None).await?;
         if status != 200 || !config.is_object() {
             let said = catalog.answered(status, &config);
-            return Err(Failure::fatal(format!("{said}. Check allow.catalog: its address, which ends before /v1, and its warehouse")));
+            return Err(Failure::fatal(format!(
+                "{said}. Check allow.catalog: its address, which ends before /v1, and its warehouse"
+            )));
         }
         if let Some(prefix) = config["overrides"]["prefix"].as_str().or(config["defaults"]["prefix"].as_str()) {
             // Some catalogs send it escaped, and some don't.
             const IN_PREFIX: &AsciiSet = &IN_URL.remove(b'/').remove(b'%').remove(b':');
-            catalog.base = format!("{}/{}", catalog.base, utf8_percent_encode(prefix, IN_PREFIX)).trim_end_matches('/').into();
+            catalog.base =
+                format!("{}/{}", catalog.base, utf8_percent_encode(prefix, IN_PREFIX)).trim_end_matches('/').into();
         }
         Ok(catalog)
     }
@@ -70,7 +73,9 @@ impl Catalog {
 
     /// A GET, or a POST of this JSON.
     pub async fn request(&mut self, path: &[String], json: Option<String>) -> Result<(u16, String), Failure> {
-        if path.iter().any(|part| matches!(&**part, "" | "." | "..")) || path.first().is_none_or(|first| first == "oauth") {
+        if path.iter().any(|part| matches!(&**part, "" | "." | ".."))
+            || path.first().is_none_or(|first| first == "oauth")
+        {
             return Err(Failure::fatal(format!("{:.300} is not a path inside allow.catalog", path.join("/"))));
         }
         let url = path.iter().fold(self.base.clone(), |url, part| format!("{url}/{}", escaped(part)));
@@ -90,9 +95,9 @@ impl Catalog {
             answer = self.send(url, body).await?;
         }
         match answer {
-            (status @ (401 | 403 | 419), said) => {
-                Err(Failure::fatal(self.answered(status, &said) + ". Check the credentials of allow.catalog, and what they may do"))
-            }
+            (status @ (401 | 403 | 419), said) => Err(Failure::fatal(
+                self.answered(status, &said) + ". Check the credentials of allow.catalog, and what they may do",
+            )),
             answer => Ok(answer),
         }
     }
@@ -114,7 +119,8 @@ impl Catalog {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         let request = request.body(Full::new(Bytes::from(body.map(|(_, body)| body).unwrap_or_default())));
-        let request = request.map_err(|_| Failure::fatal("allow.catalog: its token has a character that HTTP can't carry"))?;
+        let request =
+            request.map_err(|_| Failure::fatal("allow.catalog: its token has a character that HTTP can't carry"))?;
         let about = |why: &dyn std::fmt::Display| format!("the catalog at {}: {why}", self.address.url);
         let answer = self.client.send(request, PATIENCE, PATIENCE).await.map_err(|error| match error {
             Error::Tls(why) => Failure::fatal(about(&why) + ". Give its authority in the sink's ca-file"),
@@ -124,7 +130,9 @@ impl Catalog {
         })?;
         let (status, body) = (answer.status().as_u16(), Limited::new(answer.into_body(), LARGEST_ANSWER));
         let Ok(Ok(body)) = tokio::time::timeout(PATIENCE, body.collect()).await else {
-            return Err(Failure::transient(about(&"its answer broke off, or is over 64 MiB. If so, expire the table's snapshots")));
+            return Err(Failure::transient(about(
+                &"its answer broke off, or is over 64 MiB. If so, expire the table's snapshots",
+            )));
         };
         let answer = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
         match status {

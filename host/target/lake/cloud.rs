@@ -17,6 +17,11 @@ use crate::target::http::Authorities;
 const RETRIES: usize = 3;
 const LONGEST_REQUEST: Duration = Duration::from_secs(120);
 
+/// The settings, from the pipeline file or the environment, that together make a login.
+const S3_LOGINS: [&str; 1] = ["access_key_id secret_access_key"];
+const AZURE_LOGINS: [&str; 3] = ["account_key", "sas_token", "tenant_id client_id client_secret"];
+const GCS_LOGINS: [&str; 3] = ["service_account", "service_account_key", "application_credentials"];
+
 pub struct CloudStore {
     store: Box<dyn ObjectStore>,
     bucket: Bucket,
@@ -30,13 +35,25 @@ impl CloudStore {
         for der in authorities.der() {
             client = client.with_root_certificate(Certificate::from_der(der).map_err(refused)?);
         }
-        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(15), ..RetryConfig::default() };
+        let retry =
+            RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(15), ..RetryConfig::default() };
         macro_rules! build {
-            ($builder:ty) => {{
-                let mut builder = <$builder>::from_env().with_url(&bucket.url).with_client_options(client).with_retry(retry);
+            ($builder:ty, $endpoint:literal, $logins:expr) => {{
+                let mut builder =
+                    <$builder>::from_env().with_url(&bucket.url).with_client_options(client).with_retry(retry);
                 for (name, value) in &bucket.options {
                     let unknown = |_| Failure::fatal(format!("allow.objects.{name}: this store has no such setting"));
-                    builder = builder.with_config(name.replace('-', "_").parse().map_err(unknown)?, value);
+                    let key = if name == "endpoint" { $endpoint.into() } else { name.replace('-', "_") };
+                    builder = builder.with_config(key.parse().map_err(unknown)?, value);
+                }
+                let is_set = |key: &str| key.parse().is_ok_and(|key| builder.get_config_value(&key).is_some());
+                // With none of these it would ask the metadata service, and on most machines wait in vain.
+                if !bucket.uses_managed_identity && !$logins.iter().any(|keys| keys.split(' ').all(is_set)) {
+                    return Err(Failure::fatal(format!(
+                        "allow.objects has no credentials for {}. Give them beside its url, or set \
+                         allow.objects.managed-identity = true for this machine's own",
+                        bucket.url
+                    )));
                 }
                 Box::new(builder.build().map_err(refused)?)
             }};
@@ -54,9 +71,9 @@ impl CloudStore {
             )));
         }
         let store: Box<dyn ObjectStore> = match bucket.cloud {
-            Cloud::S3 => build!(AmazonS3Builder),
-            Cloud::Azure => build!(MicrosoftAzureBuilder),
-            Cloud::Gcs => build!(GoogleCloudStorageBuilder),
+            Cloud::S3 => build!(AmazonS3Builder, "endpoint", S3_LOGINS),
+            Cloud::Azure => build!(MicrosoftAzureBuilder, "endpoint", AZURE_LOGINS),
+            Cloud::Gcs => build!(GoogleCloudStorageBuilder, "base_url", GCS_LOGINS),
         };
         Ok(CloudStore { store, bucket: bucket.clone() })
     }
@@ -66,7 +83,8 @@ impl CloudStore {
     }
 
     fn path(&self, key: &str) -> Result<Path, Failure> {
-        Path::parse(format!("{}/{key}", self.bucket.prefix)).map_err(|error| Failure::fatal(format!("allow.objects: {error}")))
+        Path::parse(format!("{}/{key}", self.bucket.prefix))
+            .map_err(|error| Failure::fatal(format!("allow.objects: {error}")))
     }
 
     fn failure(&self, error: Error) -> Failure {
@@ -98,7 +116,8 @@ impl CloudStore {
     }
 
     pub async fn names(&self, key: &str) -> Result<Vec<String>, Failure> {
-        let listed = self.store.list_with_delimiter(Some(&self.path(key)?)).await.map_err(|error| self.failure(error))?;
+        let listed =
+            self.store.list_with_delimiter(Some(&self.path(key)?)).await.map_err(|error| self.failure(error))?;
         Ok(listed.objects.iter().filter_map(|object| object.location.filename().map(String::from)).collect())
     }
 

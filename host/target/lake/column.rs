@@ -1,14 +1,13 @@
 //! One column of a Parquet file, while it grows.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
+use arrow_array::ArrayRef;
 use arrow_array::builder::{
-    BinaryBuilder, BooleanBuilder, Decimal128Builder, FixedSizeBinaryBuilder, Float32Builder, Float64Builder, Int32Builder,
-    Int64Builder, StringBuilder,
+    BinaryBuilder, BooleanBuilder, Decimal128Builder, FixedSizeBinaryBuilder, Float32Builder, Float64Builder,
+    Int32Builder, Int64Builder,
 };
 use arrow_array::types::{Date32Type, Time64MicrosecondType, TimestampMicrosecondType};
-use arrow_array::ArrayRef;
 
 use crate::event::{DecimalType, Value};
 
@@ -41,7 +40,7 @@ enum Values {
     Float32(Float32Builder),
     Float64(Float64Builder),
     Decimal(Decimal128Builder),
-    Text(StringBuilder),
+    /// Also text, which the file's schema marks as such.
     Bytes(BinaryBuilder),
     Uuid(FixedSizeBinaryBuilder),
 }
@@ -52,7 +51,11 @@ fn micros(seconds: i64, nanos: u32) -> i64 {
 
 /// The same number in another type, unless that would round or overflow it.
 fn rescaled(units: i128, scale: u8, to: DecimalType) -> Option<i128> {
-    let units = if scale == to.scale { units } else { units.checked_mul(10i128.checked_pow(to.scale.checked_sub(scale)?.into())?)? };
+    let units = if scale == to.scale {
+        units
+    } else {
+        units.checked_mul(10i128.checked_pow(to.scale.checked_sub(scale)?.into())?)?
+    };
     (units.unsigned_abs() < 10u128.pow(to.precision.into())).then_some(units)
 }
 
@@ -63,12 +66,13 @@ impl Column {
         let values = match field_type {
             Type::Boolean => Values::Boolean(BooleanBuilder::with_capacity(0)),
             Type::Int32 | Type::Date => Values::Int32(Int32Builder::with_capacity(0)),
-            Type::Int64 | Type::Time | Type::Timestamp | Type::TimestampTz => Values::Int64(Int64Builder::with_capacity(0)),
+            Type::Int64 | Type::Time | Type::Timestamp | Type::TimestampTz => {
+                Values::Int64(Int64Builder::with_capacity(0))
+            }
             Type::Float32 => Values::Float32(Float32Builder::with_capacity(0)),
             Type::Float64 => Values::Float64(Float64Builder::with_capacity(0)),
             Type::Decimal(_) => Values::Decimal(Decimal128Builder::with_capacity(0)),
-            Type::Text => Values::Text(StringBuilder::with_capacity(0, 0)),
-            Type::Bytes => Values::Bytes(BinaryBuilder::with_capacity(0, 0)),
+            Type::Text | Type::Bytes => Values::Bytes(BinaryBuilder::with_capacity(0, 0)),
             Type::Uuid => Values::Uuid(FixedSizeBinaryBuilder::with_capacity(0, 16)),
         };
         Column { field_type, values }
@@ -81,12 +85,9 @@ impl Column {
         use FieldType as Type;
         match (&mut self.values, self.field_type, value) {
             (_, _, Value::Null | Value::Unavailable) => self.push_null(),
-            (Values::Text(to), _, Value::Text(text)) => to.append_value(text),
-            (Values::Text(_), _, Value::Bytes(_)) => return false,
-            (Values::Text(to), ..) => {
-                let _ = write!(to, "{value}");
-                to.append_value("");
-            }
+            (Values::Bytes(to), Type::Text, Value::Text(text)) => to.append_value(text),
+            (_, Type::Text, Value::Bytes(_)) => return false,
+            (Values::Bytes(to), Type::Text, _) => to.append_value(value.to_string()),
             (Values::Bytes(to), _, Value::Bytes(bytes)) => to.append_value(bytes),
             (Values::Uuid(to), _, Value::Uuid(bytes)) => return to.append_value(bytes).is_ok(),
             (Values::Boolean(to), _, Value::Boolean(bit)) => to.append_value(bit),
@@ -108,6 +109,14 @@ impl Column {
         true
     }
 
+    #[inline]
+    #[must_use]
+    pub fn push_utf8(&mut self, text: &[u8]) -> bool {
+        let Values::Bytes(to) = &mut self.values else { return false };
+        to.append_value(text);
+        true
+    }
+
     fn push_null(&mut self) {
         match &mut self.values {
             Values::Boolean(to) => to.append_null(),
@@ -116,7 +125,6 @@ impl Column {
             Values::Float32(to) => to.append_null(),
             Values::Float64(to) => to.append_null(),
             Values::Decimal(to) => to.append_null(),
-            Values::Text(to) => to.append_null(),
             Values::Bytes(to) => to.append_null(),
             Values::Uuid(to) => to.append_null(),
         }
@@ -130,7 +138,6 @@ impl Column {
                 Values::Int32(_) | Values::Float32(_) => rows * 4,
                 Values::Int64(_) | Values::Float64(_) => rows * 8,
                 Values::Decimal(_) | Values::Uuid(_) => rows * 16,
-                Values::Text(text) => rows * 4 + text.values_slice().len(),
                 Values::Bytes(bytes) => rows * 4 + bytes.values_slice().len(),
             }
     }
@@ -141,7 +148,9 @@ impl Column {
             (Values::Boolean(values), _) => Arc::new(values.finish()),
             (Values::Int32(values), Type::Date) => Arc::new(values.finish().reinterpret_cast::<Date32Type>()),
             (Values::Int32(values), _) => Arc::new(values.finish()),
-            (Values::Int64(values), Type::Time) => Arc::new(values.finish().reinterpret_cast::<Time64MicrosecondType>()),
+            (Values::Int64(values), Type::Time) => {
+                Arc::new(values.finish().reinterpret_cast::<Time64MicrosecondType>())
+            }
             (Values::Int64(values), zoned @ (Type::Timestamp | Type::TimestampTz)) => {
                 let zone = (zoned == Type::TimestampTz).then_some("+00:00");
                 Arc::new(values.finish().reinterpret_cast::<TimestampMicrosecondType>().with_timezone_opt(zone))
@@ -153,7 +162,6 @@ impl Column {
                 Arc::new(values.finish().with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)))
             }
             (Values::Decimal(values), _) => Arc::new(values.finish()),
-            (Values::Text(values), _) => Arc::new(values.finish()),
             (Values::Bytes(values), _) => Arc::new(values.finish()),
             (Values::Uuid(values), _) => Arc::new(values.finish()),
         }

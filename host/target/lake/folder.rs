@@ -64,7 +64,8 @@ impl Folder {
     pub fn put(&self, key: &str, bytes: Bytes, replace: bool) -> Result<bool, Failure> {
         self.at(key, |path| {
             make(parent(path))?;
-            let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(parent(path))?;
+            let mut draft =
+                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(parent(path))?;
             draft.write_all(&bytes).and_then(|()| draft.as_file().sync_data())?;
             match if replace { draft.persist(path) } else { draft.persist_noclobber(path) } {
                 Ok(_) => sync(parent(path)).map(|()| true),

@@ -7,7 +7,7 @@ use arrow_schema::Schema;
 use bytes::Bytes;
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
-use parquet::basic::{Compression, Encoding, LogicalType, Type as Physical};
+use parquet::basic::{Compression, LogicalType, Type as Physical};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -15,7 +15,7 @@ use parquet::file::statistics::Statistics;
 use parquet::schema::types::{SchemaDescriptor, Type};
 
 use super::column::{Column, FieldType};
-use crate::event::{Batch, DecimalType, Lsn, Origin, Value};
+use crate::event::{Batch, DataType, DecimalType, Lsn, Origin, PRESENT, Value};
 use crate::target::Failure;
 
 /// A column with more distinct values than fit is written plainly, and the sooner the cheaper.
@@ -57,8 +57,10 @@ pub struct Encoded {
     pub bytes: Bytes,
     pub rows: u64,
     /// For each field, its NULLs and its least and greatest value.
-    pub summaries: Vec<(u64, Option<(i64, i64)>)>,
+    pub summaries: Vec<(u64, Option<Bounds>)>,
 }
+
+pub type Bounds = (Vec<u8>, Vec<u8>);
 
 /// A row that was read is current at its commit, so it sorts after that commit's changes.
 fn position(origin: &Origin) -> String {
@@ -72,9 +74,7 @@ fn commit_time(origin: &Origin) -> Value<'static> {
 
 impl File {
     pub fn new(fields: Vec<Field>) -> Result<Self, Failure> {
-        let is_odd = |field: &&Field| {
-            matches!(field.field_type, FieldType::Decimal(DecimalType { precision, scale }) if !(1..=38).contains(&precision) || scale > precision)
-        };
+        let is_odd = |field: &&Field| matches!(field.field_type, FieldType::Decimal(DecimalType { precision, scale }) if !(1..=38).contains(&precision) || scale > precision);
         if let Some(field) = fields.iter().find(is_odd) {
             return Err(Failure::fatal(format!("{}: a decimal has 1 to 38 digits, its decimals included", field.name)));
         }
@@ -83,7 +83,8 @@ impl File {
     }
 
     pub fn size(&self) -> usize {
-        let of_field = |(field, column): (&Field, &Column)| size_of::<Field>() + 2 * field.name.len() + column.size(self.rows);
+        let of_field =
+            |(field, column): (&Field, &Column)| size_of::<Field>() + 2 * field.name.len() + column.size(self.rows);
         self.fields.iter().zip(&self.columns).map(of_field).sum::<usize>() + self.omitted.len() * 4
     }
 
@@ -106,11 +107,27 @@ impl File {
             let unfit = match &field.content {
                 Content::Column(name) => {
                     let at = batch.table.position(name).map_err(Failure::fatal)?;
-                    lines.iter().position(|line| !push(line.row.map_or(Value::Null, |row| batch.value(row, at))))
+                    let (packed, data_type) = (&*batch.columns[at], batch.table.columns[at].data_type);
+                    let is_text = (data_type, field.field_type) == (DataType::Text, FieldType::Text);
+                    lines.iter().position(|line| {
+                        let value = match line.row {
+                            // It was checked when it was stored.
+                            Some(row) if is_text && packed.state(row) == PRESENT => {
+                                return !column.push_utf8(packed.bytes(data_type, row));
+                            }
+                            Some(row) => packed.get(data_type, row),
+                            None => Value::Null,
+                        };
+                        // NULL in a new image would pass for the row's value.
+                        let is_lost = matches!(value, Value::Unavailable) && line.op != "delete";
+                        is_lost || !((value.is_present() || !field.required) && column.push(value))
+                    })
                 }
                 Content::Op => lines.iter().position(|line| !push(Value::Text(line.op))),
                 Content::Sequence => lines.iter().position(|line| !push(Value::Int(line.sequence))),
-                Content::CommitTime => lines.iter().position(|line| !push(origin(line).map_or(Value::Null, commit_time))),
+                Content::CommitTime => {
+                    lines.iter().position(|line| !push(origin(line).map_or(Value::Null, commit_time)))
+                }
                 Content::Lsn => {
                     // A snapshot's rows share one.
                     let mut last = (None, String::new());
@@ -140,7 +157,8 @@ impl File {
     fn try_encode(self) -> Result<Encoded, ParquetError> {
         let arrays: Vec<_> = self.columns.into_iter().map(Column::finish).collect();
         let named = self.fields.iter().zip(&arrays);
-        let named = named.map(|(field, array)| arrow_schema::Field::new(&field.name, array.data_type().clone(), !field.required));
+        let named = named
+            .map(|(field, array)| arrow_schema::Field::new(&field.name, array.data_type().clone(), !field.required));
         let schema = Arc::new(Schema::new(named.collect::<Vec<_>>()));
         let mut rows = RecordBatch::try_new(schema.clone(), arrays)?;
         if !self.omitted.is_empty() {
@@ -153,11 +171,16 @@ impl File {
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_max_row_group_row_count(None)
             .set_dictionary_page_size_limit(DICTIONARY_BYTES);
-        for field in self.fields.iter().filter(|field| matches!(field.content, Content::Sequence)) {
-            properties = properties
-                .set_column_dictionary_enabled(field.name.clone().into(), false)
-                .set_column_encoding(field.name.clone().into(), Encoding::PLAIN);
+        for Field { name, content, .. } in &self.fields {
+            properties = match content {
+                Content::Sequence => properties.set_column_dictionary_enabled(name.clone().into(), false),
+                Content::Op | Content::Lsn => {
+                    properties.set_column_statistics_enabled(name.clone().into(), EnabledStatistics::None)
+                }
+                Content::Column(_) | Content::CommitTime => properties,
+            };
         }
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
@@ -168,19 +191,22 @@ impl File {
         writer.write(&rows)?;
         let metadata = writer.close()?;
         let summary = |(at, field): (usize, &Field)| {
-            let has_bounds = !matches!(field.field_type, FieldType::Decimal(_));
-            (rows.column(at).null_count() as u64, bounds(&metadata, at).filter(|_| has_bounds))
+            (rows.column(at).null_count() as u64, bounds(&metadata, at, field.field_type))
         };
         let summaries = self.fields.iter().enumerate().map(summary).collect();
         Ok(Encoded { bytes: bytes.into(), rows: rows.num_rows() as u64, summaries })
     }
 }
 
-/// What Arrow's types become, with the ids, and with uuids marked as such.
+/// What Arrow's types become, with the ids, and with uuids and text marked as such.
 fn parquet_schema(fields: &[Field], schema: &Schema) -> Result<SchemaDescriptor, ParquetError> {
     let converted = ArrowSchemaConverter::new().convert(schema)?;
     let marked = fields.iter().zip(converted.columns()).map(|(field, column)| {
-        let logical = if field.field_type == FieldType::Uuid { Some(LogicalType::Uuid) } else { column.logical_type_ref().cloned() };
+        let logical = match field.field_type {
+            FieldType::Uuid => Some(LogicalType::Uuid),
+            FieldType::Text => Some(LogicalType::String),
+            _ => column.logical_type_ref().cloned(),
+        };
         // Iceberg wants every decimal of up to nine digits in 32 bits, and Arrow leaves out those of one.
         let is_small = matches!(field.field_type, FieldType::Decimal(decimal) if decimal.precision <= 9);
         Type::primitive_type_builder(&field.name, if is_small { Physical::INT32 } else { column.physical_type() })
@@ -197,11 +223,19 @@ fn parquet_schema(fields: &[Field], schema: &Schema) -> Result<SchemaDescriptor,
     Ok(SchemaDescriptor::new(root.into()))
 }
 
-fn bounds(metadata: &ParquetMetaData, column: usize) -> Option<(i64, i64)> {
-    let of_groups = metadata.row_groups().iter().filter_map(|group| match group.column(column).statistics()? {
-        Statistics::Int32(found) => Some((i64::from(*found.min_opt()?), i64::from(*found.max_opt()?))),
-        Statistics::Int64(found) => Some((*found.min_opt()?, *found.max_opt()?)),
-        _ => None,
-    });
-    of_groups.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+/// A file has one row group.
+fn bounds(metadata: &ParquetMetaData, column: usize, field_type: FieldType) -> Option<Bounds> {
+    let [group] = metadata.row_groups() else { return None };
+    let statistics = group.column(column).statistics()?;
+    let (mut lower, mut upper) = (statistics.min_bytes_opt()?.to_vec(), statistics.max_bytes_opt()?.to_vec());
+    match (field_type, statistics) {
+        // Readers disagree on how these sort.
+        (FieldType::Float32 | FieldType::Float64 | FieldType::Uuid, _) => return None,
+        (FieldType::Decimal(_), Statistics::Int32(_) | Statistics::Int64(_)) => {
+            lower.reverse();
+            upper.reverse();
+        }
+        _ => {}
+    }
+    Some((lower, upper))
 }

@@ -1,5 +1,6 @@
 mod database;
 mod job;
+mod lake;
 mod operator;
 mod proxy;
 mod replica;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use database::Db;
 pub use job::{Host, Job, Outcome};
+pub use lake::{Iceberg, PARQUET_SINK, assert_holds, assert_logs, in_sequence, operations, parquet_rows, replayed};
 pub use operator::{LITE, PAUSING, QUICK_TAKEOVER, copies};
 pub use proxy::Proxy;
 pub use replica::{Replica, Writers};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::bindings::lsnpipe::plugin as real;
 use crate::{Failure, Result};
-pub use real::{kafka, sql};
+pub use real::{catalog, kafka, objects, parquet, sql};
 
 type Fetch = Box<dyn FnMut(&http_client::Request) -> http_client::Response>;
 
