@@ -37,7 +37,7 @@ fn changelog_has_each_event_in_commit_order_by_table_and_date() {
     let file = job.parquet_files("lake/dbo.item").pop().unwrap();
     let day = &parquet_rows(&file)[0]["_commit_time"].as_str().unwrap()[..10].to_owned();
     assert!(file.parent().unwrap().ends_with(format!("change_date={day}")), "{file:?}");
-    assert_eq!(job.copies(), ["parquet dbo.a/b.c complete", "parquet dbo.item complete"]);
+    assert_eq!(job.copies(), ["parquet dbo.[a/b.c] complete", "parquet dbo.item complete"]);
 }
 
 #[test]
@@ -75,11 +75,14 @@ fn it_commits_unasked_on_time_on_size_and_before_the_outbox_fills() {
 fn commit_that_is_cut_short_is_finished_and_files_that_were_never_committed_are_removed() {
     let db = Db::new(&Writers::schema(5), &Writers::TABLES);
     let job = Job::new(&db, "plain,pair", &format!("{FILE_SINK}{PARQUET_SINK}"));
-    std::fs::create_dir(job.path("lake")).unwrap();
+    job.catch_up();
+    db.run("BEGIN TRAN UPDATE plain SET qty = 1; UPDATE pair SET qty = 1 COMMIT");
+    std::fs::rename(job.path("lake/dbo.plain"), job.path("aside")).unwrap();
     job.write("lake/dbo.plain", "in the way");
     job.attempt(&[]).fails(1, &["dbo.plain"]);
-    assert_eq!(job.changelog("pair").len(), 5);
+    assert_eq!(job.changelog("pair").len(), 10);
     std::fs::remove_file(job.path("lake/dbo.plain")).unwrap();
+    std::fs::rename(job.path("aside"), job.path("lake/dbo.plain")).unwrap();
     std::fs::copy(&job.parquet_files("lake")[0], job.path("lake/_lsnpipe/staged/1-1")).unwrap();
     job.catch_up();
     Writers::TABLES.iter().for_each(|table| assert_logs(&job.changelog(table), &job.filed(), table));
@@ -149,7 +152,8 @@ fn resync_and_truncate_void_the_rows_that_are_gone() {
     assert_eq!(job.copies(), ["parquet dbo.item stale"]);
     job.cli(&["resync", "p.toml"]).ok();
     job.catch_up();
-    assert_eq!(operations(&job.changelog("item"))[3..], ["truncate -", "read 2", "read 3"]);
+    assert_eq!(operations(&job.changelog("item"))[3], "truncate -");
+    assert_eq!(operations(&replayed(&job.changelog("item"))), ["read 2", "read 3"]);
     assert_eq!(job.copies(), ["parquet dbo.item complete"]);
 
     // One that reads only some rows must void none.
@@ -217,6 +221,16 @@ fn store_that_refuses_the_credentials_fails_check_and_one_that_throttles_is_retr
     job.cli(&["check", "p.toml"]).fails(1, &["has no credentials"]);
     assert_eq!(store.1.load(Relaxed), 0);
 
+    let gcs_key = json!({"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": true});
+    for login in [
+        "url = 'az://lake', account-name = 'app', account-key = 'aHVzaA=='".into(),
+        format!("url = 'gs://lake', service-account-key = '{gcs_key}'"),
+    ] {
+        job.rewrite(&format!(
+            "[[sink]]\nuse = 'parquet'\nallow.objects = {{ {login}, endpoint = 'http://{address}' }}"
+        ));
+        job.cli(&["check", "p.toml"]).fails(1, &["403", "Check the credentials of allow.objects"]);
+    }
     job.rewrite(&format!("{sink}allow.objects.access-key-id = 'app'\nallow.objects.secret-access-key = 'hush-hush'"));
     let refused = job.cli(&["check", "p.toml"]).fails(1, &["403", "Check the credentials of allow.objects"]);
     assert!(!(refused.stdout + &refused.stderr).contains("hush"));

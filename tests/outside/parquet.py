@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import pyarrow.dataset
 import pyarrow.fs
+import pyarrow.parquet
 from peers import LSNPIPE, connect, execute, lsnpipe, pipeline
 from samples import COLUMNS, ROWS, insert, row
 
@@ -31,9 +31,10 @@ CHINOOK_CHANGES = """
 
 Row = dict[str, Any]
 
-duck = duckdb.connect(config={"extension_directory": sys.argv[1], "autoinstall_known_extensions": False})
+duck = duckdb.connect(config={"autoinstall_known_extensions": False})
+duck.load_extension(sys.argv[1])
 duck.execute(
-    "LOAD httpfs; CREATE SECRET (TYPE s3, KEY_ID 'app', SECRET 'app-secret', REGION 'us-east-1', "
+    "CREATE SECRET (TYPE s3, KEY_ID 'app', SECRET 'app-secret', REGION 'us-east-1', "
     f"ENDPOINT '{ENDPOINT.removeprefix('http://')}', URL_STYLE 'path', USE_SSL false)"
 )
 
@@ -53,10 +54,12 @@ def catch_up(path: str) -> None:
 
 
 def by_pyarrow(place: str) -> list[Row]:
-    s3 = pyarrow.fs.S3FileSystem(access_key="app", secret_key="app-secret", region="us-east-1", endpoint_override=ENDPOINT)
+    s3 = pyarrow.fs.S3FileSystem(
+        access_key="app", secret_key="app-secret", region="us-east-1", endpoint_override=ENDPOINT
+    )
     files = s3 if place.startswith("s3://") else pyarrow.fs.LocalFileSystem()
-    dataset = pyarrow.dataset.dataset(place.removeprefix("s3://"), filesystem=files, partitioning="hive")
-    return sorted(dataset.to_table().to_pylist(), key=lambda line: line["_seq"])
+    table = pyarrow.parquet.read_table(place.removeprefix("s3://"), filesystem=files)
+    return sorted(table.to_pylist(), key=lambda line: line["_seq"])
 
 
 def by_duckdb(place: str) -> list[Row]:

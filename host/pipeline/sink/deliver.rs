@@ -119,7 +119,6 @@ impl Deliverer {
     pub fn discard(&mut self) {
         (self.session, self.waiting, self.is_overdue) = (None, None, true);
         self.plugins.discard();
-        self.context.outbox.has_closed(&self.part.name);
     }
 
     /// Whether it has writes that it has chosen not to commit yet.

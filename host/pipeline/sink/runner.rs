@@ -117,6 +117,7 @@ impl Runner {
             if let Err(interruption) = outcome {
                 self.deliverer.discard();
                 if !*retired.borrow() {
+                    self.context.outbox.has_closed(&self.part.name);
                     self.recover(interruption);
                 }
             }
