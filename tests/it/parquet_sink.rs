@@ -76,7 +76,7 @@ fn commit_that_is_cut_short_is_finished_and_files_that_were_never_committed_are_
     let db = Db::new(&Writers::schema(5), &Writers::TABLES);
     let job = Job::new(&db, "plain,pair", &format!("{FILE_SINK}{PARQUET_SINK}"));
     job.catch_up();
-    db.run("BEGIN TRAN UPDATE plain SET qty = 1; UPDATE pair SET qty = 1 COMMIT");
+    db.run("BEGIN TRAN UPDATE pair SET qty = 1; UPDATE plain SET qty = 1 COMMIT");
     std::fs::rename(job.path("lake/dbo.plain"), job.path("aside")).unwrap();
     job.write("lake/dbo.plain", "in the way");
     job.attempt(&[]).fails(1, &["dbo.plain"]);

@@ -20,7 +20,18 @@ LOGIN = f'endpoint = "{ENDPOINT}", access-key-id = "app", secret-access-key = "a
 [QUERY] = re.findall(r"(?s)```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/lake.md").read_text())
 CHINOOK_KEYS = {
     name: f"{name}Id"
-    for name in "Album Artist Customer Employee Genre Invoice InvoiceLine MediaType Playlist Track".split()
+    for name in [
+        "Album",
+        "Artist",
+        "Customer",
+        "Employee",
+        "Genre",
+        "Invoice",
+        "InvoiceLine",
+        "MediaType",
+        "Playlist",
+        "Track",
+    ]
 } | {"PlaylistTrack": "PlaylistId, TrackId"}
 CHINOOK_CHANGES = """
     UPDATE Track SET UnitPrice = UnitPrice + 0.1, Composer = NULL WHERE GenreId = 1
@@ -88,7 +99,9 @@ def types() -> None:
                     found, wanted = line[name], expected(kind, sample, folder == "exact")
                     assert found == wanted and type(found) is type(wanted), (place, read, kind, found, wanted)
     wrong = "sink.native-s3.allow.objects.secret-access-key=wrong"
-    checked = subprocess.run([LSNPIPE, "check", "types.toml", "--set", wrong], capture_output=True, text=True)
+    checked = subprocess.run(
+        [LSNPIPE, "check", "types.toml", "--set", wrong], check=False, capture_output=True, text=True
+    )
     assert checked.returncode == 1 and "Check the credentials of allow.objects" in checked.stdout, checked
 
 
