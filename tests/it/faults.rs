@@ -117,7 +117,15 @@ impl Run {
 
     fn lose_state(&mut self, flags: &[&str]) {
         // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
-        self.host.until("the stream", |status| status["source"]["phase"] == "stream");
+        // On a loaded machine, its tiny chunks can take longer than one wait allows.
+        let progress = |status: &Value| {
+            let tables = status["source"]["tables"].as_object().unwrap().values();
+            (status["source"]["phase"] == "stream", Vec::from_iter(tables.map(|it| it["rows_snapshotted"].clone())))
+        };
+        let mut last = (false, Vec::new());
+        while !last.0 {
+            last = progress(&self.host.until("the snapshot to go on", |status| progress(status) != last));
+        }
         // A sink that chooses when to commit is never level with the writers, so it need only get past now.
         let began = Instant::now();
         for at in 0..self.targets.len() + self.icebergs.len() + 2 {
