@@ -8,8 +8,6 @@ use rustix::process::{Resource, Rlimit, Signal, prlimit};
 
 use crate::support::*;
 
-const ROWS: usize = 1500;
-
 struct Run {
     db: Arc<Db>,
     job: Job,
@@ -187,9 +185,10 @@ impl Run {
 #[test]
 fn faults_lose_repeat_and_change_nothing() {
     let (count, seed) = (setting("LSNPIPE_TEST_FAULTS", 45), setting("LSNPIPE_TEST_SEED", 1));
+    let rows = setting("LSNPIPE_TEST_FAULT_ROWS", 1500) as usize;
     // `side` is where the failures that pause a part are caused.
     let schema =
-        Writers::schema(ROWS) + "CREATE TABLE side (id int PRIMARY KEY, note varchar(9)); INSERT side VALUES (1, NULL)";
+        Writers::schema(rows) + "CREATE TABLE side (id int PRIMARY KEY, note varchar(9)); INSERT side VALUES (1, NULL)";
     let db = Db::simulated(&schema, &["side", "plain", "pair"], |settings| settings.slice_rows = 100);
     let job = Job::new(&db, "side,plain,pair", "").with(PAUSING, "");
     let (mut targets, mut in_modes) = (Target::all(&job), String::new());
@@ -202,7 +201,7 @@ fn faults_lose_repeat_and_change_nothing() {
     }
     let (icebergs, rolls) = (
         Vec::from_iter([(); 2].iter().flat_map(|()| Iceberg::if_there())),
-        "config.roll-time = '500ms'\nconfig.roll-size = '64KB'\n",
+        "config.roll-time = '1s'\nconfig.roll-size = '64KB'\n",
     );
     let mut lakes = format!("{PARQUET_SINK}tables = 'plain,pair'\n{rolls}");
     for (catalog, mode) in icebergs.iter().zip(["mirror", "changelog"]) {
@@ -213,7 +212,7 @@ fn faults_lose_repeat_and_change_nothing() {
          [[plugin]]\nuse = 'where'\nconfig.condition = 'id > -1'\n[[plugin]]\nname = 'side'\nuse = 'where'\ntables = 'side'\nconfig.condition = 'id > 0'\n{FILE_SINK}tables = 'plain,pair'\n\
          {mirrors}{in_modes}{lakes}"
     ));
-    let (host, writers) = (job.start(), Writers::start(&db, seed, ROWS, Duration::from_millis(20)));
+    let (host, writers) = (job.start(), Writers::start(&db, seed, rows, Duration::from_millis(20)));
     host.until("the start", |status| status["source"]["phase"] != "starting");
     host.until("the tables", |status| status["sinks"].as_array().unwrap().iter().all(|sink| sink["events"] != 0));
     let mut run = Run {

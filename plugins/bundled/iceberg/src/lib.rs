@@ -17,6 +17,7 @@ mod store;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use change::Step;
 use config::{Config, Mode, Wanted};
@@ -117,8 +118,8 @@ impl Sink for Iceberg {
     }
 
     fn commit(&mut self, receipt: &str) -> Result<()> {
-        self.roll.restart();
-        self.session()?.commit(receipt)
+        let began = Instant::now();
+        self.session()?.commit(receipt).map(|()| self.roll.restart(began.elapsed()))
     }
 }
 

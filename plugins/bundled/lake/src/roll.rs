@@ -47,7 +47,8 @@ impl Roll {
         self.began.is_none_or(|began| began.elapsed() >= self.patience)
     }
 
-    pub fn restart(&mut self) {
-        (self.held, self.began, self.patience) = (0, None, self.time);
+    /// A target that is slow gets fewer commits, or the sink would spend its time on them and never catch up.
+    pub fn restart(&mut self, commit_took: Duration) {
+        (self.held, self.began, self.patience) = (0, None, self.time.max(commit_took * 2));
     }
 }

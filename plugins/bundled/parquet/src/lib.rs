@@ -4,7 +4,7 @@
 //! journal has committed them. So a file that a reader has seen is never changed or taken back.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
 use lake::fields::{self, Times};
@@ -82,12 +82,12 @@ impl Sink for Parquet {
     }
 
     fn commit(&mut self, receipt: &str) -> Result<()> {
+        let began = Instant::now();
         self.stage()?;
-        self.roll.restart();
         let journal = self.journal()?;
         journal.receipt = Some(receipt.into());
         journal.write()?;
-        publish(std::mem::take(&mut journal.work).into_iter())
+        publish(std::mem::take(&mut journal.work).into_iter()).map(|()| self.roll.restart(began.elapsed()))
     }
 }
 
