@@ -4,6 +4,7 @@ mod connect;
 mod databases;
 mod document;
 mod import;
+mod lake;
 mod plugins;
 mod schema;
 mod section;

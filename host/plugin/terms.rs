@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::private::Private;
 use super::role::Role;
 use crate::target::http::Authorities;
+use crate::target::lake;
 use crate::target::sql::Address;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,13 +45,19 @@ pub struct Grants {
     /// librdkafka properties.
     pub kafka: Option<BTreeMap<String, String>>,
     pub schema_registry: Option<crate::target::registry::Address>,
+    pub objects: Option<lake::StoreAddress>,
+    pub catalog: Option<lake::CatalogAddress>,
     /// Even a rehearsal acts through them, as when they were given to `plugin test`.
     pub in_rehearsals: bool,
 }
 
 impl Grants {
     pub fn name_no_target(&self) -> bool {
-        self.dir.is_none() && self.http.is_empty() && self.sql.is_none() && self.kafka.is_none()
+        self.dir.is_none()
+            && self.http.is_empty()
+            && self.sql.is_none()
+            && self.kafka.is_none()
+            && self.objects.is_none()
     }
 }
 

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, Signal, prlimit};
 
 use crate::support::*;
-
-const ROWS: usize = 1500;
 
 struct Run {
     db: Arc<Db>,
     job: Job,
     host: Host,
     targets: Vec<Target>,
+    /// A mirror and a changelog, where there is a catalog.
+    icebergs: Vec<Iceberg>,
     writers: Writers,
     random: fastrand::Rng,
     instance: String,
@@ -53,10 +53,12 @@ const FAULTS: [(&str, Fault); 15] = [
         let draft = run.job.path("out/.p.file.receipt.new");
         wait_for("the draft's name", || std::fs::create_dir(&draft).is_ok());
         run.targets.iter().for_each(|target| target.set_up(false));
+        run.icebergs.iter().for_each(|catalog| catalog.proxy.set_up(false));
         run.host.until("a failure", |status| status["health"] == "sink-blocked");
         run.let_writers_work();
         std::fs::remove_dir(draft).unwrap();
         run.targets.iter().for_each(|target| target.set_up(true));
+        run.icebergs.iter().for_each(|catalog| catalog.proxy.set_up(true));
     }),
     ("swap", |run| {
         let config = json!({"condition": format!("id > -{}", run.random.u32(1..))}).to_string();
@@ -113,9 +115,22 @@ impl Run {
 
     fn lose_state(&mut self, flags: &[&str]) {
         // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
-        self.host.until("the stream", |status| status["source"]["phase"] == "stream");
-        for at in 0..=self.targets.len() {
-            self.host.until("a sink to catch up", |status| status["sinks"][at]["behind"] == 0);
+        // On a loaded machine, its tiny chunks can take longer than one wait allows.
+        let progress = |status: &Value| {
+            let tables = status["source"]["tables"].as_object().unwrap().values();
+            (status["source"]["phase"] == "stream", Vec::from_iter(tables.map(|it| it["rows_snapshotted"].clone())))
+        };
+        let mut last = (false, Vec::new());
+        while !last.0 {
+            last = progress(&self.host.until("the snapshot to go on", |status| progress(status) != last));
+        }
+        // A sink that chooses when to commit is never level with the writers, so it need only get past now.
+        let began = Instant::now();
+        for at in 0..self.targets.len() + self.icebergs.len() + 2 {
+            wait_for("a sink to catch up", || {
+                let (waited, sink) = (began.elapsed().as_secs_f64(), &self.host.status().unwrap()["sinks"][at]);
+                sink["behind"] == 0 || sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
+            });
         }
         // The file falls behind the others.
         let draft = self.job.path("out/.p.file.receipt.new");
@@ -170,9 +185,10 @@ impl Run {
 #[test]
 fn faults_lose_repeat_and_change_nothing() {
     let (count, seed) = (setting("LSNPIPE_TEST_FAULTS", 45), setting("LSNPIPE_TEST_SEED", 1));
+    let rows = setting("LSNPIPE_TEST_FAULT_ROWS", 1500) as usize;
     // `side` is where the failures that pause a part are caused.
     let schema =
-        Writers::schema(ROWS) + "CREATE TABLE side (id int PRIMARY KEY, note varchar(9)); INSERT side VALUES (1, NULL)";
+        Writers::schema(rows) + "CREATE TABLE side (id int PRIMARY KEY, note varchar(9)); INSERT side VALUES (1, NULL)";
     let db = Db::simulated(&schema, &["side", "plain", "pair"], |settings| settings.slice_rows = 100);
     let job = Job::new(&db, "side,plain,pair", "").with(PAUSING, "");
     let (mut targets, mut in_modes) = (Target::all(&job), String::new());
@@ -183,16 +199,32 @@ fn faults_lose_repeat_and_change_nothing() {
             targets.push(target);
         }
     }
+    let (icebergs, rolls) = (
+        Vec::from_iter([(); 2].iter().flat_map(|()| Iceberg::if_there())),
+        "config.roll-time = '1s'\nconfig.roll-size = '64KB'\n",
+    );
+    let mut lakes = format!("{PARQUET_SINK}tables = 'plain,pair'\n{rolls}");
+    for (catalog, mode) in icebergs.iter().zip(["mirror", "changelog"]) {
+        lakes += &format!("{}config.mode = '{mode}'\n{rolls}", catalog.sink(&format!("iceberg-{mode}")));
+    }
     job.rewrite(&format!(
         "read-timeout = '1s'\nsnapshot-first = 'side'\nscan.incremental.snapshot.chunk.size = 2\n\
          [[plugin]]\nuse = 'where'\nconfig.condition = 'id > -1'\n[[plugin]]\nname = 'side'\nuse = 'where'\ntables = 'side'\nconfig.condition = 'id > 0'\n{FILE_SINK}tables = 'plain,pair'\n\
-         {mirrors}{in_modes}"
+         {mirrors}{in_modes}{lakes}"
     ));
-    let (host, writers) = (job.start(), Writers::start(&db, seed, ROWS, Duration::from_millis(20)));
+    let (host, writers) = (job.start(), Writers::start(&db, seed, rows, Duration::from_millis(20)));
     host.until("the start", |status| status["source"]["phase"] != "starting");
     host.until("the tables", |status| status["sinks"].as_array().unwrap().iter().all(|sink| sink["events"] != 0));
-    let mut run =
-        Run { db, job, host, targets, writers, random: fastrand::Rng::with_seed(seed), instance: "dbo_plain".into() };
+    let mut run = Run {
+        db,
+        job,
+        host,
+        targets,
+        icebergs,
+        writers,
+        random: fastrand::Rng::with_seed(seed),
+        instance: "dbo_plain".into(),
+    };
 
     let (mut deck, mut dealt) = (Vec::new(), BTreeMap::<_, u32>::new());
     for _ in 0..count {
@@ -207,7 +239,7 @@ fn faults_lose_repeat_and_change_nothing() {
         run.let_writers_work();
     }
 
-    let Run { db, job, host, targets, writers, .. } = run;
+    let Run { db, job, host, targets, icebergs, writers, .. } = run;
     drop(writers);
     host.stop(Signal::TERM).ok();
     job.catch_up();
@@ -220,9 +252,19 @@ fn faults_lose_repeat_and_change_nothing() {
         let rows = "SELECT (SELECT COUNT(*) FROM plain) + (SELECT COUNT(*) FROM pair)";
         targets.iter().for_each(|target| assert_eq!(target.run(rows), [count.to_string()], "{}", target.name));
     }
+    Writers::TABLES.iter().for_each(|table| assert_logs(&job.changelog(table), &events, table));
+    if let [mirror, changelog] = &icebergs[..] {
+        for table in Writers::TABLES {
+            assert_holds(&mirror.rows(table), &db, table, "id, code, part, qty");
+            assert_logs(&in_sequence(changelog.rows(table)), &events, table);
+        }
+        assert_holds(&mirror.rows("side"), &db, "side", "id, note");
+        assert_holds(&replayed(&in_sequence(changelog.rows("side"))), &db, "side", "id, note");
+    }
     println!(
-        "seed {seed}: {count} faults, {} events, the file and {} databases exact: {dealt:?}",
+        "seed {seed}: {count} faults, {} events, the file, Parquet, {} Iceberg sinks and {} databases exact: {dealt:?}",
         events.len(),
+        icebergs.len(),
         targets.len()
     );
 }

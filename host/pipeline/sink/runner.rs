@@ -110,7 +110,9 @@ impl Runner {
                 }
             }
             let (through, is_open) = (*ready.borrow_and_update(), self.deliverer.is_open());
-            let is_idle = (is_open || self.gave_way) && self.deliverer.progress().delivered >= through;
+            let is_waiting = self.deliverer.is_waiting();
+            let must_commit = is_waiting && self.context.outbox.is_last(through);
+            let is_idle = (is_open || self.gave_way) && self.deliverer.given() >= through && !must_commit;
             if is_idle {
                 supervisor.working(&self.part);
                 tokio::select! {
@@ -121,7 +123,7 @@ impl Runner {
                         self.give_way().await;
                         continue;
                     }
-                    () = tokio::time::sleep(TICK), if is_open && self.deliverer.plugins.plugin.module.ticks() => {}
+                    () = tokio::time::sleep(TICK), if is_waiting || is_open && self.deliverer.plugins.plugin.module.ticks() => {}
                 }
             }
             let retiring = async {
@@ -129,7 +131,7 @@ impl Runner {
                 tokio::time::sleep(if is_open { RETIRING_GRACE } else { Duration::ZERO }).await;
             };
             let outcome = tokio::select! {
-                outcome = self.step(through, is_idle) => outcome,
+                outcome = self.step(through, is_idle && !is_waiting) => outcome,
                 () = retiring => return,
                 () = supervisor.ended(), if !is_open => return,
             };
@@ -138,6 +140,7 @@ impl Runner {
                 self.deliverer.discard();
                 self.turn = None;
                 if !*retired.borrow() {
+                    self.context.outbox.has_closed(&self.part.name);
                     self.recover(interruption);
                 }
             }
@@ -145,12 +148,25 @@ impl Runner {
                 self.give_way().await;
             }
         }
+        let is_retired = *retired.borrow();
+        self.close(is_retired).await;
+    }
+
+    async fn close(&mut self, is_retired: bool) {
+        let mut events = 0;
+        let outcome = tokio::select! {
+            outcome = self.deliverer.commit_waiting(&mut events) => outcome,
+            () = tokio::time::sleep(RETIRING_GRACE), if is_retired => return,
+        };
+        self.status.lock().events += events;
+        if outcome.is_err() {
+            return tracing::warn!("{} could not commit as it closed. It gets those events again", self.part);
+        }
         self.deliverer.plugins.close().await;
     }
 
-    /// Only between commits, so nothing is discarded.
     async fn give_way(&mut self) {
-        self.deliverer.plugins.close().await;
+        self.close(false).await;
         self.deliverer.discard();
         (self.turn, self.gave_way) = (None, true);
         release_threads_memory();
