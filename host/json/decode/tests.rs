@@ -70,6 +70,11 @@ fn each_value_that_debezium_wrote_is_written_back_the_same() {
         schema["field"] = "v".into();
         let value = envelope(json!([schema]), "sqlserver", "r", Json::Null, json!({"v": sample["json"]}));
         let batch = Decoder::new(PLACEHOLDER).decode(&message(Json::Null, value));
+        // Debezium shifts the earliest dates into a year that no calendar here has.
+        if sample["json"].as_str().is_some_and(|text| text.starts_with("0000-")) {
+            assert!(batch.is_err(), "{sample}");
+            continue;
+        }
         let messages = crate::json::Json::default().messages(&batch.context(sample.clone()).unwrap().unwrap(), 0);
         let written: Json = serde_json::from_slice(messages.bytes(&messages.list[0].value).unwrap()).unwrap();
         // Java can write more digits than a float needs.
