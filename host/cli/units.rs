@@ -27,11 +27,11 @@ impl PipelineArgs {
     }
 
     pub async fn load_one(&self) -> Result<Pipeline> {
-        let pipeline = self.origin().load()?;
-        if pipeline.has_units() && self.database.is_none() {
-            bail!(Invalid(NAME_ONE.into()));
+        let first = self.each_of(&self.origin().load()?).await?.into_iter().next().context(NAME_ONE)?;
+        match unit_of(&first).filter(|_| self.database.is_none()) {
+            Some(unit) => bail!(Invalid(format!("{NAME_ONE}, such as {}", unit.name))),
+            None => Ok(first),
         }
-        self.each_of(&pipeline).await?.pop().context(NAME_ONE)
     }
 
     /// None where no host is running.
