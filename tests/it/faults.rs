@@ -129,7 +129,9 @@ impl Run {
         for at in 0..self.targets.len() + self.icebergs.len() + 2 {
             wait_for("a sink to catch up", || {
                 let (waited, sink) = (began.elapsed().as_secs_f64(), &self.host.status().unwrap()["sinks"][at]);
-                sink["behind"] == 0 || sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
+                let is_lake =
+                    sink["name"].as_str().is_some_and(|name| name == "parquet" || name.starts_with("iceberg"));
+                sink["behind"] == 0 || is_lake && sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
             });
         }
         // The file falls behind the others.
@@ -250,7 +252,7 @@ fn faults_lose_repeat_and_change_nothing() {
     let versions = events.iter().filter(|event| !event["after"].is_null() && event["after"] != event["before"]).count();
     for (targets, count) in targets[2 * kinds..].chunks(kinds).zip([versions, events.len()]) {
         let rows = "SELECT (SELECT COUNT(*) FROM plain) + (SELECT COUNT(*) FROM pair)";
-        targets.iter().for_each(|target| assert_eq!(target.run(rows), [count.to_string()], "{}", target.name));
+        targets.iter().for_each(|target| assert_eq!(target.run(rows), [count.to_string()], "{}", target.sink()));
     }
     Writers::TABLES.iter().for_each(|table| assert_logs(&job.changelog(table), &events, table));
     if let [mirror, changelog] = &icebergs[..] {

@@ -9,7 +9,7 @@ use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path;
 use object_store::{Certificate, ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 
-use super::{Bucket, Cloud};
+use super::address::{Bucket, Cloud};
 use crate::target::Failure;
 use crate::target::http::Authorities;
 

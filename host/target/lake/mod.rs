@@ -14,4 +14,4 @@ pub mod parquet;
 #[cfg(feature = "lake")]
 pub mod store;
 
-pub use address::{Bucket, CatalogAddress, CatalogLogin, Cloud, StoreAddress};
+pub use address::{Bucket, CatalogAddress, CatalogLogin, StoreAddress};
