@@ -49,7 +49,7 @@ fn triggers_that_write_elsewhere_take_no_rows_from_a_bulk() {
             ));
         }
         for change in
-            [format!("INSERT item (id, qty) SELECT value, 1 FROM {}", numbers(100)), "UPDATE item SET qty = id".into()]
+            [format!("INSERT item (id, qty) SELECT value, 1 FROM {}", numbers(100)), "UPDATE item SET qty = id + 1".into()]
         {
             db.run(&change);
             job.catch_up();
