@@ -6,7 +6,7 @@ use console::style;
 use super::args::{Output, PipelineArgs};
 use super::plan::require_no_problems;
 use super::units::compiled;
-use crate::pipeline::{Pipeline, StageSpec, StepKind, Tables, preview, source_state};
+use crate::pipeline::{Pipeline, StageSpec, StepKind, Tables, check_worker, preview, source_state};
 use crate::plugin::{Instance, Role, SharedState};
 use crate::source::{self, Finding, Level};
 use crate::store::Store;
@@ -34,7 +34,10 @@ async fn of_many(args: &PipelineArgs, whole: &Pipeline) -> Result<Vec<Finding>> 
 
 async fn of_one(mut pipeline: Pipeline) -> Result<Vec<Finding>> {
     let store = Store::read_or_empty(&pipeline.state)?;
-    let (mut findings, survey) = source::check(&pipeline.source, &source_state(&store)?, &store.requests()?).await;
+    let (mut findings, survey) = match pipeline.kafka {
+        Some(_) => check_worker(&pipeline).await,
+        None => source::check(&pipeline.source, &source_state(&store)?, &store.requests()?).await,
+    };
     // A table that is missing above would be reported again by each plugin that names it.
     let mut survey = survey.filter(|_| findings.iter().all(|finding| finding.level != Level::Error));
     let mut note = |level, message| findings.push(Finding { level, message });
@@ -72,7 +75,7 @@ async fn of_one(mut pipeline: Pipeline) -> Result<Vec<Finding>> {
 
 pub async fn check(args: &PipelineArgs, output: Output) -> Result<()> {
     let whole = args.origin().load()?;
-    let findings = if whole.has_units() {
+    let findings = if whole.has_units() && whole.kafka.is_none() {
         of_many(args, &whole).await?
     } else {
         whole.require_database(args.database.as_deref())?;

@@ -10,7 +10,7 @@ use crate::text::word;
 
 pub async fn plan(args: &PipelineArgs, output: Output) -> Result<()> {
     let whole = args.origin().load()?;
-    let plan = if whole.has_units() {
+    let plan = if whole.has_units() && whole.kafka.is_none() {
         let (_compiled, mut plans) = (compiled(&whole), Vec::new());
         for pipeline in args.each_of(&whole).await? {
             let unit = unit_of(&pipeline).cloned();

@@ -27,7 +27,9 @@ impl PipelineArgs {
     }
 
     pub async fn load_one(&self) -> Result<Pipeline> {
-        let first = self.each_of(&self.origin().load()?).await?.into_iter().next().context(NAME_ONE)?;
+        let pipeline = self.origin().load()?;
+        pipeline.require_database_source("this command")?;
+        let first = self.each_of(&pipeline).await?.into_iter().next().context(NAME_ONE)?;
         match unit_of(&first).filter(|_| self.database.is_none()) {
             Some(unit) => bail!(Invalid(format!("{NAME_ONE}, such as {}", unit.name))),
             None => Ok(first),

@@ -79,6 +79,9 @@ pub fn of_plugin(section: &mut Section) -> Result<Option<Databases>> {
 pub fn require_fit(pipeline: &Pipeline) -> Result<()> {
     let one = Databases { names: vec![pipeline.source.server.database.clone()], ..Databases::default() };
     let read = pipeline.databases.as_ref().unwrap_or(&one);
+    if pipeline.kafka.is_some() && pipeline.stages.iter().any(|stage| stage.databases.is_some()) {
+        bail!("a worker has no list of databases to choose from. Give the plugin `tables`, as DATABASE.SCHEMA.TABLE");
+    }
     for (stage, chosen) in pipeline.stages.iter().filter_map(|stage| Some((stage, stage.databases.as_ref()?))) {
         let plugin = &stage.plugin.name;
         if let Some(name) = chosen.names.iter().find(|name| !read.includes(name)) {

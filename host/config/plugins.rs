@@ -14,7 +14,7 @@ use crate::target::http::Authorities;
 use crate::target::sql::Address;
 use crate::text::shell_word;
 
-const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
+pub const POLICIES: [(&str, OnError); 2] = [("stop", OnError::Stop), ("dead-letter", OnError::DeadLetter)];
 
 /// What paths are relative to, and what they must not lead to.
 struct Places<'a> {
@@ -206,6 +206,8 @@ fn plugin(section: &mut Section, prefix: &str, places: &Places, is_sink: bool) -
         grants.sql = section.parsed("allow.sql", |url| Address::parse(url, base))?;
         grants.kafka = section.value("allow.kafka")?.map(kafka);
         grants.schema_registry = super::connect::registry(section, base, grants.kafka.is_some())?;
+        grants.objects = super::lake::objects(section, base, private)?;
+        grants.catalog = super::lake::catalog(section)?;
     }
     if let Some(dir) = &grants.dir {
         private.admit(dir).map_err(|why| section.error(&key("allow.dir"), why))?;
@@ -224,7 +226,7 @@ fn plugin(section: &mut Section, prefix: &str, places: &Places, is_sink: bool) -
 }
 
 /// The brokers alone, or a table of librdkafka's properties.
-fn kafka(value: Value) -> BTreeMap<String, String> {
+pub fn kafka(value: Value) -> BTreeMap<String, String> {
     let (mut properties, mut work) = (BTreeMap::new(), vec![(None::<String>, value)]);
     while let Some((path, value)) = work.pop() {
         match value {
@@ -236,7 +238,8 @@ fn kafka(value: Value) -> BTreeMap<String, String> {
             Value::Array(items) => {
                 work.push((path, items.into_iter().map(scalar).collect::<Vec<_>>().join(",").into()))
             }
-            one => _ = properties.insert(path.unwrap_or("bootstrap.servers".into()), scalar(one)),
+            // The last is met first, and `--set` puts its value last.
+            one => _ = properties.entry(path.unwrap_or("bootstrap.servers".into())).or_insert(scalar(one)),
         }
     }
     properties

@@ -38,7 +38,7 @@ const NEEDLESS: [(&str, &str); 13] = [
 
 /// What is missing is reported only after what is misspelt, which is usually the cause.
 pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options, Json, Vec<String>)> {
-    section.choice("connector", &[("sqlserver-cdc", ())])?;
+    section.choice("connector", &super::worker::CONNECTORS[..1])?;
     let mut remarks = Vec::new();
     for (key, why) in NEEDLESS {
         remarks.extend(section.text(key)?.map(|_| format!("{key} is accepted and not needed: {why}")));
@@ -241,7 +241,7 @@ fn startup(section: &mut Section) -> Result<Startup> {
     })
 }
 
-fn json(section: &mut Section, truncates: bool) -> Result<Json> {
+pub fn json(section: &mut Section, truncates: bool) -> Result<Json> {
     for (key, what) in
         [("debezium.include.schema.changes", "schema change"), ("debezium.provide.transaction.metadata", "transaction")]
     {
@@ -266,7 +266,7 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         ("hex", BinaryMode::Hex),
     ];
     let (usual, schemas) = (Json::default(), section.flag("debezium.converter.schemas.enable")?.unwrap_or(false));
-    Ok(Json {
+    let json = Json {
         prefix: section
             .text("debezium.topic.prefix")?
             .or(section.text("debezium.database.server.name")?)
@@ -279,6 +279,11 @@ fn json(section: &mut Section, truncates: bool) -> Result<Json> {
         tombstones: section.flag("debezium.tombstones.on.delete")?.unwrap_or(true),
         placeholder: section.text("debezium.unavailable.value.placeholder")?.unwrap_or(usual.placeholder),
         connect: super::connect::read(section)?,
+        type_headers: section.flag("type-headers")?.unwrap_or(false),
         truncates,
-    })
+    };
+    match json.obstacle_to_type_headers().filter(|_| json.type_headers) {
+        Some(why) => Err(section.error("type-headers", format!("workers could not read the topics back: {why}"))),
+        None => Ok(json),
+    }
 }

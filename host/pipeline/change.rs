@@ -51,6 +51,9 @@ pub struct Swapped {
 }
 
 pub async fn survey(pipeline: &Pipeline, store: &Store) -> Result<Survey> {
+    if let Some(options) = pipeline.kafka.clone() {
+        return Ok(tokio::task::spawn_blocking(move || source::kafka::survey(&options)).await??.survey);
+    }
     let (state, requests) = (source_state(store)?, store.requests()?);
     patiently(&pipeline.source, source::survey(&pipeline.source, &state, &requests)).await
 }
@@ -244,7 +247,8 @@ impl Host {
     async fn prepare(&self, candidate: &Candidate, store: &Store, parts: &mut Parts) -> Result<Plan> {
         let (new, old) = (&candidate.pipeline.spec, self.pipeline());
         candidate.start_sinks().await?;
-        let surveyed = match new.source_digest == old.spec.source_digest {
+        // A worker has looked at its topics once, for all its partitions.
+        let surveyed = match new.source_digest == old.spec.source_digest || new.kafka.is_some() {
             true => None,
             // A server that is down anyway is no reason to refuse.
             false => survey(new, store).await.map(Some).or_else(|error| {

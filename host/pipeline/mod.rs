@@ -41,6 +41,7 @@ mod unit;
 mod units;
 mod verify;
 mod versions;
+mod worker;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -67,6 +68,7 @@ pub use supervisor::State;
 pub use unit::key_of;
 pub use units::{Running, StoredUnit, database_units, stored_units};
 pub use verify::{Comparison, Repair, Verdict, Verification};
+pub use worker::check_worker;
 
 fn now_ms() -> i64 {
     jiff::Timestamp::now().as_millisecond()

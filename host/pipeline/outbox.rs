@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::ledger::{Fingerprint, Proofs};
-use crate::event::{Batch, Entry};
-use crate::store::{Indexed, Positions, Progress, Receipt, Store, Stored};
+use crate::event::{Batch, Entry, Lsn};
+use crate::store::{Indexed, Position, Positions, Progress, Receipt, Store, Stored};
 
 const CACHE_BYTES: usize = 6 << 20;
 /// Windows that are already waiting share a commit, up to this much.
@@ -20,7 +21,13 @@ pub struct Outbox {
     /// The last durable entry that ends between transactions. Sinks go no further.
     ready: watch::Sender<i64>,
     sinks: Mutex<BTreeMap<String, Progress>>,
-    /// Sinks that have opened their target at least once.
+    /// Where in the source that leaves those that have been given an entry since the start.
+    reached: Mutex<BTreeMap<String, Position>>,
+    /// `ready`, and where in the source the commit that made it so ended.
+    published: Mutex<(i64, Arc<Positions>)>,
+    /// Whether the source has finished, so that sinks have nothing to wait for.
+    is_finished: AtomicBool,
+    /// Sinks that have their target open. Opening may finish a commit that was cut short.
     opened: Mutex<BTreeSet<String>>,
     /// Tells the writer that a sink has moved on.
     progressed: Notify,
@@ -85,6 +92,20 @@ impl Outbox {
         self.progressed.notify_one();
     }
 
+    pub fn reach(&self, sink: &str, position: Position) {
+        self.reached.lock().insert(sink.into(), position);
+    }
+
+    /// How far in the source every sink has got. It can be past any entry, since a window may leave none.
+    pub fn delivered(&self) -> Option<Lsn> {
+        let (head, positions) = self.published.lock().clone();
+        let of = |(sink, progress): (String, Progress)| match progress.delivered >= head {
+            true => positions.of(&sink),
+            false => self.reached.lock().get(&sink).copied(),
+        };
+        self.sinks().into_iter().map(|sink| Some(of(sink)?.bookmark.after)).min()?
+    }
+
     /// What this sink's receipt for this entry may vouch for.
     pub fn fingerprints(&self, sink: &str, sequence: i64) -> Vec<Fingerprint> {
         self.proofs.lock().get(sink).map(|proofs| proofs.for_receipt(sequence)).unwrap_or_default()
@@ -97,6 +118,19 @@ impl Outbox {
     pub fn has_opened(&self, sink: &str) {
         self.opened.lock().insert(sink.into());
         self.progressed.notify_one();
+    }
+
+    pub fn has_closed(&self, sink: &str) {
+        self.opened.lock().remove(sink);
+    }
+
+    pub fn set_finished(&self, is_finished: bool) {
+        self.ready.send_if_modified(|_| self.is_finished.swap(is_finished, Ordering::Relaxed) != is_finished);
+    }
+
+    /// Whether no entry is expected after this one.
+    pub fn is_last(&self, sequence: i64) -> bool {
+        sequence >= self.ready() && self.is_finished.load(Ordering::Relaxed)
     }
 
     pub async fn progressed(&self) {
@@ -240,6 +274,7 @@ impl Appender {
 
     /// Lets the sinks have what is committed.
     pub fn publish(&self) {
+        *self.outbox.published.lock() = (self.last_whole, self.positions.clone());
         self.outbox.ready.send_if_modified(|ready| std::mem::replace(ready, self.last_whole) != self.last_whole);
     }
 }

@@ -11,9 +11,11 @@ use super::chain::Chain;
 use super::ledger::{Layout, Ledger, Sources, Step, StepKind, View};
 use super::problem::Part;
 use super::receipt::{self, Verdict};
+use super::recovery::unshared;
 use super::sink::inspect_apart;
 use super::spec::SinkSpec;
 use super::versions::LoadedPipeline;
+use super::{tenancy, worker};
 use crate::event::Batch;
 use crate::plugin::Fault;
 use crate::source::State;
@@ -77,8 +79,10 @@ pub async fn plan(
     let announced = |name| schemas.iter().any(|schema| schema.source.name == name);
     let paused = source.tables.values().filter(|table| table.paused().is_some()).map(|table| table.name.clone());
     let paused: Vec<_> = paused.filter(|name| !announced(name.clone())).collect();
+    chain.sees_only_some = pipeline.spec.kafka.is_some();
     let outputs = chain.announce(schemas, &paused, &pipeline.spec.sinks).await?;
     let layout = Layout::new(pipeline, &outputs, &store.salt()?);
+    let problems = [tenancy::problems(pipeline, &layout), worker::unfit_tables(pipeline, &layout, &ledger)].concat();
     let steps = ledger.reshape(
         pipeline,
         &layout,
@@ -94,7 +98,6 @@ pub async fn plan(
     let asked: Vec<_> =
         pipeline.spec.sinks.iter().filter_map(|sink| Some((sink, patience(sink, reshaped(sink))?))).collect();
     let schemas = outputs.into_iter().map(|output| output.batch).collect();
-    let problems = super::tenancy::problems(pipeline, &layout);
     let mut planned = Planned { plan: Plan { steps, problems }, ledger, layout, schemas, unanswered: BTreeMap::new() };
     ask_targets(pipeline, store, &asked, &mut planned).await?;
     Ok(planned)
@@ -158,6 +161,9 @@ pub async fn ask_targets(
                 continue;
             }
         };
+        if inspection.tracked && pipeline.spec.kafka.is_some() {
+            planned.plan.problems.extend(unshared(&pipeline.plugins[&sink].plugin));
+        }
         let known = before.get(&sink).cloned().unwrap_or_default();
         let verdict = receipt::judge_later(store, &sink, &known, inspection.receipt.as_deref())?;
         let refilled =

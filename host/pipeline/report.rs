@@ -11,7 +11,7 @@ use super::ledger::{CopyReport, View};
 use super::problem::{Part, PartKind};
 use super::sink::SinkStatus;
 use super::supervisor::{PartReport, State};
-use super::{now_ms, source_state};
+use super::{now_ms, source_state, worker};
 use crate::plugin::{Meter, Role};
 use crate::source::{self, Phase, TableStatus};
 use crate::store::{Store, Version};
@@ -156,6 +156,7 @@ impl Host {
         let delivered = |sink: &str| progress.get(sink).map_or(0, |progress| progress.delivered);
         let mut copies = View::read(&store)?.report(&pipeline.spec.source.label, delivered);
         for copy in &mut copies {
+            pipeline.spec.kafka.iter().for_each(|_| worker::describe(copy));
             if let Some(sink) = of(PartKind::Sink, &copy.sink).filter(|sink| sink.disowns_target) {
                 copy.doubt_target(sink.remedy.clone());
             }
@@ -211,6 +212,11 @@ impl Report {
             (id, TableStatus { name: table.name, snapshotting, streaming, ..TableStatus::default() })
         });
         let view = View::read(store)?;
+        let mut copies = view.report(label, |sink| progress.get(sink).map_or(0, |progress| progress.delivered));
+        copies
+            .iter_mut()
+            .filter(|_| state.stream.as_ref().is_some_and(|it| it.is_partition))
+            .for_each(worker::describe);
         let newest: BTreeMap<_, _> = store.versions()?.into_iter().rev().collect();
         let sink = |(name, progress): (&String, &crate::store::Progress)| SinkReport {
             name: name.clone(),
@@ -225,7 +231,7 @@ impl Report {
             units: None,
             health: Health::NotRunning,
             problem: None,
-            copies: view.report(label, |sink| progress.get(sink).map_or(0, |progress| progress.delivered)),
+            copies,
             source: source::Status {
                 phase: Phase::Stopped,
                 cursor: view.ledger.position,

@@ -52,6 +52,8 @@ pub struct Pipeline {
     pub standby_database: Option<String>,
     /// A hash of `[source]` with its variables filled in.
     pub source_digest: u64,
+    /// Where it is a worker. Of `source`, only the label and the database's name then mean anything.
+    pub kafka: Option<source::kafka::Options>,
     pub json: Json,
     /// The pipeline's, then each sink's own.
     pub stages: Vec<StageSpec>,
@@ -249,8 +251,10 @@ impl Pipeline {
 
     /// What a sink's target knows it by.
     pub fn receipt_name(&self, sink: &str) -> String {
+        // Workers whose files have different names must still meet at one receipt.
+        let owner = self.kafka.as_ref().map_or(&self.name, |kafka| &kafka.group);
         match &self.unit {
-            Some(unit) => format!("{}.{}.{sink}", self.name, key_of(&unit.part.name)),
+            Some(unit) => format!("{owner}.{}.{sink}", key_of(&unit.part.name)),
             None => format!("{}.{sink}", self.name),
         }
     }
@@ -278,6 +282,7 @@ impl Pipeline {
                         .for_each(|fresh| sink.plugin.grants = fresh.plugin.grants.clone());
                 }
                 (pipeline.source.server, pipeline.source_digest) = (fresh.source.server, fresh.source_digest);
+                pipeline.kafka = fresh.kafka;
             }
         }
         pipeline

@@ -57,6 +57,7 @@ pub struct Takeover {
 impl<Load: Fn() -> Result<Pipeline>> Standby<Load> {
     /// Finds now, and not when it is needed, what would keep this pipeline from running here.
     pub async fn new(pipeline: Pipeline, load: Load) -> Result<Self> {
+        pipeline.require_database_source("--standby")?;
         require_fit_for_many(&pipeline)?;
         let folder = &pipeline.state;
         let mark = folder.lock()?.and_then(|lock| folder.stand_by(&lock).transpose()).transpose()?;

@@ -68,7 +68,7 @@ pub fn enter(store: &Store, part: &Part, is_kept: bool) -> Result<()> {
 impl Pipeline {
     /// Whether it stands for many units, and reads nothing itself.
     pub fn has_units(&self) -> bool {
-        self.unit.is_none() && self.databases.is_some()
+        self.unit.is_none() && (self.databases.is_some() || self.kafka.is_some())
     }
 
     pub fn for_unit(&self, part: &Part, narrow: &Narrow) -> Pipeline {

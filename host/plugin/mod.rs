@@ -17,6 +17,8 @@ mod http_client;
 mod imports;
 mod instance;
 mod kafka;
+#[cfg_attr(not(feature = "lake"), path = "no_lake.rs")]
+mod lake;
 mod linked;
 mod messages;
 mod module;
@@ -45,5 +47,5 @@ pub use remote::Remote;
 pub use role::Role;
 pub use script::{Language, Script, python, tools};
 pub use spec::Plugin;
-pub use state::SharedState;
+pub use state::{NO_STATE, SharedState};
 pub use terms::{Grants, Limits, Meter};

@@ -95,6 +95,17 @@ fn masked_csv_hides_contact_details() {
 }
 
 #[test]
+fn lake_gets_each_tables_changes() {
+    let db = shop();
+    let job = recipe(&db, &example("lake.toml"));
+    job.catch_up();
+    db.run("UPDATE orders SET total = 25");
+    job.catch_up();
+    assert_eq!(operations(&job.changelog("customers")), ["read 1"]);
+    assert_holds(&replayed(&job.changelog("orders")), &db, "orders", "id, total");
+}
+
+#[test]
 fn webhook_gets_only_new_large_orders() {
     let (db, runtime, posted) = (shop(), tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(String::new())));
     let (listener, kept) = (runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap(), posted.clone());
@@ -123,6 +134,23 @@ fn kafka_gets_debeziums_json_from_the_recipe_and_from_the_imported_connector() {
     let [own, theirs] = [example("kafka.toml"), imported("debezium-connector.json")]
         .map(|text| serde_json::from_slice::<Value>(&order_on_kafka(&text)).unwrap());
     assert_eq!([&own["after"]["total"], &theirs["payload"]["after"]["total"]], ["19.90"; 2]);
+}
+
+#[test]
+fn kafka_worker_keeps_a_masked_copy_of_what_the_kafka_recipe_sends() {
+    let (db, kafka, worker) = (shop(), Kafka::start(), Job::offline());
+    let ours = |name: &str| {
+        let text =
+            example(name).replace("localhost:9092", &kafka.brokers).replace("\"erp", &format!("\"{}", kafka.prefix));
+        text.replace(".shop.", &format!(".{}.", db.name)).replace("\"warehouse\"", &format!("'{}'", kafka.prefix))
+    };
+    let receipts = format!("config.receipt-topic = '{}-receipts'", kafka.prefix);
+    recipe(&db, &(ours("kafka.toml") + &receipts)).catch_up();
+    let server = Regex::new(r#""postgres://.*""#).unwrap();
+    worker.write("p.toml", &*server.replace(&ours("kafka-worker.toml"), "'sqlite://copy.db'"));
+    worker.cli(&["check", "p.toml"]).ok();
+    worker.catch_up();
+    assert_eq!(Target::sqlite(&worker).run("SELECT name, email, total FROM customers, orders"), ["Ada|***|19.90"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 mod copies;
 mod holding;
+mod partition;
 mod rebuild;
 mod targets;
 mod units;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use self::holding::{Evidence, Holding, Older};
+pub use self::partition::{take_partition, unshared};
 use self::targets::Reading;
 pub use self::units::is_outdated;
 use super::candidate::Candidate;
@@ -131,7 +133,7 @@ impl Recovery {
             lease.begin(epoch).await?;
         }
         for (name, reading) in sinks().map(|(sink, reading)| (&sink.plugin.name, reading)) {
-            let receipt = targets::claim(pipeline, name, reading, epoch).await?;
+            let receipt = targets::claim(pipeline, name, reading, epoch, None).await?;
             let delivered = holdings.get(name).and_then(|holding| holding.delivered).unwrap_or(last_whole) + by;
             store.set_sink(name, Some(&Progress { delivered, receipt }))?;
         }

@@ -103,6 +103,7 @@ const NO_MATCH: &str = "no database matches database-pattern, or the login may n
 
 /// The pipeline of each of its databases, or of the one that is named.
 pub async fn database_units(whole: &Pipeline, only: Option<&str>) -> Result<Vec<Pipeline>> {
+    whole.require_database_source("this command")?;
     let mut names = names(whole).await?;
     ensure!(!names.is_empty(), NO_MATCH);
     if let Some(only) = only {

@@ -17,6 +17,11 @@ pub trait Member: Send + Sync + 'static {
         true
     }
 
+    /// Whether another host can take it over and leave the rest. It is then started again, unless it has left.
+    fn moves_alone(&self) -> bool {
+        false
+    }
+
     /// Runs before each start, where blocking is allowed. A problem is retried, or is `on-failure`'s.
     fn prepare<'a>(&'a self, _own: &'a Pipeline) -> LocalBoxFuture<'a, Result<(), Problem>> {
         Box::pin(async { Ok(()) })
@@ -29,9 +34,6 @@ pub enum Leaving {
     Drained,
     /// It stops now. Its state stays.
     Stopped,
-    /// It stops now, and its state is deleted.
-    #[allow(dead_code, reason = "a database's state is always kept")]
-    Discarded,
 }
 
 impl Pipeline {

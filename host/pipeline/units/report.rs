@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::set::{Seat, Units};
+use super::stored::StoredUnit;
 use crate::pipeline::problem::{Cause, Part, PartKind, Problem};
 use crate::pipeline::report::{Health, PluginReport, Report, SinkReport, trouble};
 use crate::pipeline::supervisor::{PartReport, State};
 use crate::source::{Phase, Status};
+use crate::store::Store;
 
 impl Units {
     pub fn report(&self) -> Report {
@@ -21,6 +23,8 @@ impl Units {
             (all.health, all.problem) = (health, Some(problem));
         }
         all.parts.splice(..0, servers);
+        let letters = |unit: &StoredUnit| Store::read(&unit.folder).ok()??.count_dead_letters().ok();
+        all.dead_letters += super::partitions::left(self).iter().filter_map(letters).sum::<u64>();
         all
     }
 

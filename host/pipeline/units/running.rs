@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::databases;
 use super::set::{Units, blocking};
+use super::{databases, partitions};
 use crate::pipeline::candidate::Instruction;
 use crate::pipeline::change::{REFUSED, Swapped};
 use crate::pipeline::command::Command;
@@ -15,6 +15,7 @@ use crate::pipeline::report::Report;
 use crate::pipeline::spec::{Invalid, Pipeline};
 use crate::pipeline::unit::key_of;
 use crate::pipeline::versions::LoadedPipeline;
+use crate::pipeline::worker;
 
 /// Each `unit` names one of them. None is all.
 #[derive(Clone)]
@@ -31,7 +32,9 @@ impl Running {
         }
         let until_caught_up = options.until_caught_up;
         let units = Units::start(pipeline, options).await?;
-        if let Err(error) = databases::follow(&units, until_caught_up).await {
+        if units.pipeline().spec.kafka.is_some() {
+            partitions::follow(units.clone(), until_caught_up);
+        } else if let Err(error) = databases::follow(&units, until_caught_up).await {
             units.supervisor.abort(error);
             units.finish().await?;
         }
@@ -80,12 +83,23 @@ impl Running {
         };
         if let Instruction::Reload { pipeline, .. } = &instruction {
             let (new, old) = (pipeline.clone(), units.pipeline());
-            blocking(async move || databases::require_new_ones_fit(&new, &old.spec).await).await?.context(REFUSED)?;
+            let fits = async move || match (&new.kafka, &old.spec.kafka) {
+                (None, None) => databases::require_new_ones_fit(&new, &old.spec).await,
+                _ => worker::admit_reload(&new, &old.spec).await,
+            };
+            blocking(fits).await?.context(REFUSED)?;
         }
         units.change(instruction).await
     }
 
     pub async fn command(&self, unit: Option<&str>, command: Command) -> Result<String> {
+        if self.pipeline().spec.kafka.is_some() {
+            command.require_no_worker()?;
+        }
+        let left = if let Running::Many(units) = self { partitions::left(units) } else { Vec::new() };
+        if let Some(named) = left.iter().find(|left| unit.is_some_and(|name| key_of(name) == key_of(&left.part.name))) {
+            return partitions::command_left(named, &command);
+        }
         let (Running::Many(units), None, true) = (self, unit, command.suits_every_unit()) else {
             return self.host(unit)?.command(command).await;
         };
@@ -94,7 +108,9 @@ impl Running {
             (name, outcome)
         };
         let seats = units.seats().into_iter().filter(|seat| !seat.is_leaving());
-        Command::gather(futures_util::future::join_all(seats.map(|seat| one(seat.part.name.clone()))).await)
+        let mut answers = futures_util::future::join_all(seats.map(|seat| one(seat.part.name.clone()))).await;
+        answers.extend(left.iter().map(|unit| (unit.part.name.clone(), partitions::command_left(unit, &command))));
+        Command::gather(answers)
     }
 
     pub async fn resume(&self, unit: Option<&str>, name: Option<String>) -> Result<String> {

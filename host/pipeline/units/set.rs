@@ -34,6 +34,8 @@ pub struct Units {
     /// A change has it alone, so no unit starts with the plugins that it replaces.
     pub(super) changing: RwLock<()>,
     pub(super) lease: Option<Arc<Lease>>,
+    /// Whoever adds units holds a receiver for as long as it has anything to finish.
+    pub(super) attendants: watch::Sender<()>,
     /// By key.
     seats: watch::Sender<BTreeMap<String, Arc<Seat>>>,
     starts: Semaphore,
@@ -109,6 +111,7 @@ impl Units {
             store: store.into(),
             changing: RwLock::default(),
             lease: options.lease,
+            attendants: watch::Sender::new(()),
             seats: watch::Sender::default(),
             starts: Semaphore::new(AT_ONCE),
             until_caught_up: options.until_caught_up,
@@ -138,7 +141,6 @@ impl Units {
     }
 
     /// Starts it in the background. False where one of its name is there, though it may be leaving.
-    #[allow(dead_code, reason = "databases come together")]
     pub fn add(self: &Arc<Self>, member: Arc<dyn Member>) -> bool {
         self.share_among(self.seats.borrow().len() + 1);
         self.seat_as(member, None)
@@ -209,9 +211,6 @@ impl Units {
             () = self.supervisor.ended() => return,
         }
         *seat.host.lock() = None;
-        if *seat.leaving.borrow() == Some(Leaving::Discarded) {
-            self.discard_state(&seat.part).unwrap_or_else(|error| self.supervisor.abort(error));
-        }
         self.seats.send_modify(|seats| {
             seats.remove(&key_of(&seat.part.name));
             self.supervisor.enlist(seat.part.kind, seats.values().map(|seat| seat.part.name.clone()));
@@ -228,10 +227,16 @@ impl Units {
         }
     }
 
-    fn discard_state(&self, part: &Part) -> Result<()> {
+    pub(super) fn discard_state(&self, part: &Part) -> Result<()> {
         let folder = self.pipeline().spec.state.of_unit(&key_of(&part.name)).0;
+        // A report that is opening its state file would add files while they are being deleted.
+        let aside = folder.with_extension("discarded");
+        let delete = || {
+            aside.exists().then(|| std::fs::remove_dir_all(&aside)).transpose()?;
+            std::fs::rename(&folder, &aside).and_then(|()| std::fs::remove_dir_all(&aside))
+        };
         if folder.try_exists()? {
-            std::fs::remove_dir_all(&folder).with_context(|| format!("can't delete {}", folder.display()))?;
+            delete().with_context(|| format!("can't delete {}", folder.display()))?;
         }
         unit::enter(&self.store.lock(), part, false)
     }
@@ -260,6 +265,9 @@ impl Units {
         host.stop();
         let outcome = host.finish().await.inspect_err(|_| *seat.host.lock() = None);
         match outcome {
+            Err(_) if host.supervisor().is_taken_over() && seat.member.moves_alone() => {
+                Err(anyhow!(Unprepared(Problem::new(Cause::Unavailable, "another worker has taken it over"))))
+            }
             // Whoever has taken over one unit is about to take the others.
             Err(error) if host.supervisor().is_taken_over() && !seat.is_leaving() => {
                 self.supervisor.abort(error.context(seat.part.to_string()));
@@ -333,11 +341,16 @@ impl Units {
 
     /// Waits until the set has finished, failed or been stopped, and each unit's state is stored.
     pub async fn finish(&self) -> Result<()> {
+        self.stopped().await;
+        self.attendants.closed().await;
+        self.supervisor.outcome()
+    }
+
+    pub(super) async fn stopped(&self) {
         self.supervisor.ended().await;
         for seat in self.seats() {
             let _ = seat.is_done.subscribe().wait_for(|&is_done| is_done).await;
         }
-        self.supervisor.outcome()
     }
 }
 

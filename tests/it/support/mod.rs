@@ -1,21 +1,25 @@
 mod database;
 mod job;
+mod lake;
 mod operator;
 mod proxy;
 mod replica;
 mod target;
 mod tenants;
+mod worker;
 
 use std::time::{Duration, Instant};
 
 pub use database::Db;
 pub use job::{Host, Job, Outcome};
+pub use lake::{Iceberg, PARQUET_SINK, assert_holds, assert_logs, in_sequence, operations, parquet_rows, replayed};
 pub use operator::{LITE, PAUSING, QUICK_TAKEOVER, copies};
 pub use proxy::Proxy;
 pub use replica::{Replica, Writers};
 pub use serde_json::{Value, json};
 pub use target::{Target, all_hold, each_target};
 pub use tenants::{KEYED_BY_DATABASE, Tenants, unit};
+pub use worker::Debezium;
 
 pub const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, name nvarchar(50), qty int)";
 pub const FILE_SINK: &str = "[[sink]]\nuse = 'file'\nallow.dir = 'out'\n";

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use lsnpipe_plugin::sql::{self, Connection};
-use lsnpipe_plugin::{Failure, FailureKind, Result, Value};
+use lsnpipe_plugin::{Batch, Failure, FailureKind, Result, Value};
 
 use crate::config::Location;
+use crate::stream::{Stream, Streams};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Dialect {
@@ -15,11 +16,14 @@ pub enum Dialect {
 }
 
 pub struct Database {
-    pub connection: Connection,
+    connection: Connection,
+    pub streams: Streams,
     pub dialect: Dialect,
     pub mariadb: bool,
     /// Whether InnoDB will create a table whose largest possible row would not fit in a page.
     pub lenient_rows: bool,
+    /// Asked of PostgreSQL alone.
+    pub makes_temporary_tables: bool,
     begin: String,
     in_transaction: Cell<bool>,
     savepoints: Cell<u32>,
@@ -71,9 +75,11 @@ impl Database {
         connection.execute(settings)?;
         let mut database = Database {
             connection,
+            streams: Streams::default(),
             dialect,
             mariadb: false,
             lenient_rows: false,
+            makes_temporary_tables: false,
             begin: if dialect == Dialect::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" }.into(),
             in_transaction: Cell::new(false),
             savepoints: Cell::new(0),
@@ -81,6 +87,10 @@ impl Database {
         if dialect == Dialect::MySql {
             database.mariadb = database.scalar("SELECT VERSION()")?.is_some_and(|version| version.contains("MariaDB"));
             database.lenient_rows = database.permits("SET innodb_strict_mode = OFF")?;
+        }
+        if dialect == Dialect::Postgres {
+            let may = database.scalar("SELECT has_database_privilege(current_database(), 'TEMP')::int")?;
+            database.makes_temporary_tables = may.as_deref() == Some("1");
         }
         Ok(database)
     }
@@ -118,8 +128,16 @@ impl Database {
         if self.mariadb { "utf8mb4_nopad_bin" } else { "utf8mb4_0900_bin" }
     }
 
+    pub fn connection(&self) -> Result<&Connection> {
+        self.streams.end(&self.connection).map(|()| &self.connection)
+    }
+
+    pub fn stream(&self, stream: Stream, batch: &Batch, columns: &[String], rows: &[u32]) -> Result<()> {
+        self.streams.send(&self.connection, stream, batch, columns, rows)
+    }
+
     pub fn execute(&self, statement: &str) -> Result<u64> {
-        self.connection.execute(statement)
+        self.connection()?.execute(statement)
     }
 
     /// Runs a statement that the user may have no right to. Not for use in a transaction.
@@ -132,12 +150,12 @@ impl Database {
 
     /// NULL reads as empty text.
     pub fn rows(&self, query: &str) -> Result<Vec<Vec<String>>> {
-        let rows = self.connection.query(query)?.into_iter();
+        let rows = self.connection()?.query(query)?.into_iter();
         Ok(rows.map(|row| row.into_iter().map(Option::unwrap_or_default).collect()).collect())
     }
 
     pub fn scalar(&self, query: &str) -> Result<Option<String>> {
-        Ok(self.connection.query(query)?.pop().and_then(|mut row| row.pop()).flatten())
+        Ok(self.connection()?.query(query)?.pop().and_then(|mut row| row.pop()).flatten())
     }
 
     pub fn any(&self, table: &str, condition: &str) -> Result<bool> {
@@ -195,7 +213,11 @@ impl Database {
             Err(_) => _ = self.execute(&format!("ROLLBACK TO SAVEPOINT lsnpipe{depth}"))?,
             Ok(_) => {}
         }
-        self.execute(&format!("RELEASE SAVEPOINT lsnpipe{depth}")).map(|_| done)
+        // MySQL needs no round trip for it: the next savepoint of this name replaces it.
+        if self.dialect != Dialect::MySql {
+            self.execute(&format!("RELEASE SAVEPOINT lsnpipe{depth}"))?;
+        }
+        Ok(done)
     }
 
     /// Changes the schema: whole or not at all, except in MySQL. MySQL also commits first, so there

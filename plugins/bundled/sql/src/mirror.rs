@@ -13,6 +13,8 @@ use crate::database::{Dialect, joined, list};
 use crate::fit::puts;
 use crate::input::{Change, Input, by_input};
 use crate::parking::Parking;
+use crate::staging;
+use crate::stream::Stream;
 use crate::target::Target;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,11 +36,15 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     }
     let reads = changes.iter().all(|change| change.kind() == Kind::Read);
     let in_place = !parking.holds_rows_of(target);
+    if reads && in_place && database.streams.allowed && streamed(&by_input(changes.iter().copied()))? {
+        return Ok(());
+    }
     // A snapshot's rows are probably new, and the table's own key refuses any that isn't.
     if reads && in_place && target.fresh.get() {
         let all = by_input(changes.iter().copied());
         if all.iter().all(|(input, rows)| input.target.unique_key && input.has_whole_keys(rows)) {
             if database.attempt(|| bulk(Method::Insert, &all, &[]))?.is_ok() {
+                target.loading.set(true);
                 return Ok(());
             }
             target.fresh.set(false);
@@ -63,10 +69,27 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     changes.iter().try_for_each(|change| one(change, parking).map_err(|failure| change.blame(failure)))
 }
 
+/// Says whether the rows of a snapshot could take PostgreSQL's fastest way.
+fn streamed(all: &[(&Input, Vec<u32>)]) -> Result<bool> {
+    let [(input, rows)] = all else { return Ok(false) };
+    let target = input.target;
+    if !input.can_copy(rows) || !input.has_whole_keys(rows) {
+        return Ok(false);
+    }
+    match &target.notes {
+        Some(notes) if staging::is_worthwhile(input, rows) => staging::stream(input, rows, notes)?,
+        None if target.fresh.get() && target.loading.get() => {
+            input.stream(Stream::plain(target.name(), &target.names(&target.all())), rows)?
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
 /// Each key's last image, and its delete where that came last. A mirror needs only one of the two.
 fn fold<'a>(changes: &[Change<'a>]) -> (Vec<Change<'a>>, Vec<Change<'a>>) {
     let (mut written, mut removed) = (Vec::new(), Vec::new());
-    let (mut settled, mut deleted) = (HashSet::new(), HashSet::new());
+    let (mut settled, mut deleted) = (HashSet::with_capacity(changes.len()), HashSet::new());
     let keeps_deleted = changes[0].input.target.mode == Mode::SoftDelete;
     for &change in changes.iter().rev() {
         let identity = change.identity();

@@ -96,8 +96,7 @@ impl Session {
             Statement::CreateDatabase(name, collation) => {
                 let database = Database {
                     collation: *collation,
-                    created: Some(self.server.getdate()),
-                    ..Database::new(self.server.next_id(), name)
+                    ..Database::new(self.server.next_id(), name, self.server.getdate())
                 };
                 state.databases.insert(name.to_lowercase(), database);
             }

@@ -175,10 +175,11 @@ impl Server {
         let server = Server { settings: settings.into(), last_id: 1000.into(), ..Server::default() };
         let mut state = server.state.write();
         state.logins.insert("sa".into(), Some(crate::PASSWORD.into()));
-        let system = |(id, name): (i64, &str)| {
-            (name.into(), Database { created: Some(server.getdate()), ..Database::new(id, name) })
-        };
-        state.databases.extend((1..).zip(["master", "tempdb", "model", "msdb"]).map(system));
+        state.databases.extend(
+            (1..)
+                .zip(["master", "tempdb", "model", "msdb"])
+                .map(|(id, name)| (name.into(), Database::new(id, name, server.getdate()))),
+        );
         drop(state);
         Arc::new(server)
     }
