@@ -113,6 +113,7 @@ fn stage(mut section: Section, base: &Places, sink: Option<&String>) -> Result<S
     }
     section.finish()?;
     Ok(StageSpec {
+        may_get_partial_rows: false,
         plugin: plugin.ok_or_else(|| section.missing("use"))?,
         databases,
         tables,

@@ -82,7 +82,7 @@ pub fn restrict(pipeline: &mut Pipeline) -> Result<()> {
                 stage.plugin.name
             );
         }
-        stage.plugin.limits.state = 0;
+        (stage.plugin.limits.state, stage.may_get_partial_rows) = (0, true);
     }
     Ok(())
 }

@@ -116,6 +116,8 @@ pub struct StageSpec {
     /// The one sink that it is for.
     pub sink: Option<String>,
     pub ordered: bool,
+    /// Whether the source can leave a value out of a new row, which plugins don't expect.
+    pub may_get_partial_rows: bool,
     pub instances: usize,
     pub on_error: OnError,
 }
@@ -177,6 +179,7 @@ impl StageSpec {
 
     pub fn new(plugin: PluginSpec) -> Self {
         StageSpec {
+            may_get_partial_rows: false,
             plugin,
             databases: None,
             tables: None,

@@ -8,7 +8,7 @@ use super::problem::{Cause, Failed, Part, PartKind, Problem};
 use super::spec::{OnError, StageSpec};
 use super::supervisor::Supervisor;
 use crate::backoff::backoff;
-use crate::event::{Batch, Notice, Traced, repair};
+use crate::event::{Batch, Notice, Traced, Value, repair};
 use crate::plugin::{Fault, FaultKind, Instance, NO_STATE, Plugin, Role, SharedState, Verdict};
 
 /// Where a failure would end the host. One that pauses tries for ever.
@@ -170,6 +170,9 @@ impl Stage {
 
     /// The instance is held outside the stage, so that a call which is dropped half way takes it along.
     async fn call(&mut self, batch: &Batch) -> Result<Vec<Traced>, Fault> {
+        if self.spec.may_get_partial_rows {
+            require_whole_rows(batch)?;
+        }
         let mut instance = self.instantiate().await?;
         let outcome = match (self.plugin.module.role, batch.notice) {
             (Role::Transform, _) => instance.apply(batch).await,
@@ -185,6 +188,22 @@ impl Stage {
         }
         outcome
     }
+}
+
+/// A filter would turn such an update into an insert, and what is computed from the value would stay as it was.
+fn require_whole_rows(batch: &Batch) -> Result<(), Fault> {
+    for (at, column) in batch.table.columns.iter().enumerate().filter(|(at, _)| !batch.columns[*at].states.is_empty()) {
+        let is_lacking = |&row: &usize| !batch.kinds[row].removes() && batch.value(row, at) == Value::Unavailable;
+        if let Some(row) = (0..batch.len()).find(is_lacking) {
+            let message = format!(
+                "the update doesn't hold its new row's {}, and plugins need whole rows. Have the source log it \
+                 (in PostgreSQL, with REPLICA IDENTITY FULL), or leave the table out of the plugin's `tables`",
+                column.name
+            );
+            return Err(Fault { row: Some(row), ..Fault::new(FaultKind::Rejected, message) });
+        }
+    }
+    Ok(())
 }
 
 fn filter(batch: &Batch, verdicts: &[Verdict]) -> Traced {

@@ -4,15 +4,25 @@ use super::ledger::Layout;
 use super::versions::LoadedPipeline;
 use crate::event::Table;
 
-/// For the plan of one database of many. Only the `sql` sink is known to put equal names in one table.
+/// For the plan of one database of many. Only `sql` and `iceberg` are known to put equal names in one table.
 pub fn problems(pipeline: &LoadedPipeline, layout: &Layout) -> Vec<String> {
     let (spec, mut problems) = (&pipeline.spec, Vec::new());
     let database = spec.source.server.database.to_lowercase();
-    for sink in spec.sinks.iter().filter(|sink| spec.databases.is_some() && !sink.has_unique_keys) {
+    if spec.databases.is_none() {
+        return problems;
+    }
+    for sink in &spec.sinks {
         let (name, loaded) = (&sink.plugin.name, &pipeline.plugins[&sink.plugin.name]);
         let config: serde_json::Value = serde_json::from_str(&loaded.plugin.config).unwrap_or_default();
-        let schema = config["schema"].as_str().unwrap_or("");
-        if loaded.version.bundled.as_deref() != Some("sql") || schema.contains("{database}") {
+        let bundled = loaded.version.bundled.as_deref();
+        let names_database = |key: &str| config[key].as_str().is_some_and(|template| template.contains("{database}"));
+        if bundled == Some("iceberg") && !names_database("namespace") {
+            problems.push(format!(
+                "the sink {name} would give every database the same tables, and a table has one writer. \
+                 Give it config.namespace = \"{{database}}\""
+            ));
+        }
+        if bundled != Some("sql") || sink.has_unique_keys || names_database("schema") {
             continue;
         }
         let is_owned = |table: &Table| {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 
-use super::chain::{Announced, Chain};
+use super::chain::Chain;
 use super::ledger::{CopyReport, CopyState, Layout, Ledger};
 use super::spec::{Invalid, Pipeline, SinkSpec};
 use super::stage::{Mode, Withheld};
@@ -39,7 +39,10 @@ pub async fn examine(pipeline: &Pipeline) -> Result<Sampled> {
         chain.announce(&sampled.survey.schemas, &[], &pipeline.sinks).await
     };
     let (named, outputs) = (announce(false).await, announce(true).await.unwrap_or_default());
-    sampled.survey.problems.extend(pipeline.sinks.iter().filter_map(|sink| collision(sink, &outputs)));
+    sampled
+        .survey
+        .problems
+        .extend(pipeline.sinks.iter().filter_map(|sink| collision(sink, outputs.iter().map(|output| &output.batch))));
     match named.err().filter(|error| !error.is::<Withheld>()) {
         Some(error) if sampled.has_all_tables => sampled.survey.problems.push(format!("{error:#}")),
         Some(error) => sampled.survey.warnings.push(format!("going by the topics' newest messages, {error:#}")),
@@ -48,13 +51,13 @@ pub async fn examine(pipeline: &Pipeline) -> Result<Sampled> {
     Ok(sampled)
 }
 
-/// Two topics' tables that the `sql` sink would put in one. It refuses that itself only where one partition has both.
-fn collision(sink: &SinkSpec, outputs: &[Announced]) -> Option<String> {
+/// Two databases' or schemas' tables that the `sql` sink would put in one.
+fn collision<'a>(sink: &SinkSpec, schemas: impl Iterator<Item = &'a Batch>) -> Option<String> {
     if sink.has_unique_keys || sink.plugin.code != Code::Bundled("sql".into()) {
         return None;
     }
     let (config, mut taken) = (serde_json::from_str::<serde_json::Value>(&sink.plugin.config).ok()?, HashMap::new());
-    for Batch { table, .. } in outputs.iter().map(|output| &output.batch).filter(|batch| sink.takes(batch)) {
+    for Batch { table, .. } in schemas.filter(|batch| sink.takes(batch)) {
         let owners: Vec<_> = table.identity().into_iter().filter_map(|at| table.columns[at].owner()).collect();
         let place = (table.name.fill(config["schema"].as_str().unwrap_or(""), &[]), table.name.name.to_lowercase());
         let (own, other) = (&table.name, *taken.entry((place, owners)).or_insert(&table.name));
@@ -132,7 +135,9 @@ pub fn unfit_tables(pipeline: &LoadedPipeline, layout: &Layout, before: &Ledger)
         let config: serde_json::Value = serde_json::from_str(&plugin.config).unwrap_or_default();
         plugin.grants.sql.is_some() && config["mode"] != "changelog"
     };
-    let mut problems = Vec::new();
+    let sinks = pipeline.spec.sinks.iter().filter(|_| pipeline.spec.kafka.is_some());
+    let collides = |sink: &SinkSpec| collision(sink, layout.schemas_of(&sink.plugin.name).iter());
+    let mut problems: Vec<_> = sinks.filter_map(collides).collect();
     for (id @ (sink, table), wanted) in layout.0.iter().filter(|_| pipeline.spec.kafka.is_some()) {
         let old = before.copies().get(id).map(|copy| &copy.key[..]);
         let why = wanted.schemas.iter().filter(|_| mirrors(sink)).find_map(|schema| unfit(schema, old));

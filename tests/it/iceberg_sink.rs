@@ -89,6 +89,25 @@ fn it_follows_added_and_widened_columns_and_says_how_to_get_past_another_change(
 
 #[test]
 #[ignore = "needs a catalog"]
+fn rows_that_were_waiting_are_committed_before_a_change_that_it_cant_follow_stops_it() {
+    let db = Db::new("CREATE TABLE t (id int PRIMARY KEY, price decimal(5,2)); INSERT t VALUES (1, 1.5)", &["t"]);
+    let catalog = Iceberg::new();
+    let job = Job::new(&db, "t", "").with(PAUSING, &catalog.sink("lake"));
+    job.catch_up();
+    let host = job.streaming();
+    db.run("INSERT t VALUES (2, 2.25)");
+    host.until("the row to wait", |status| status["sinks"][0]["behind"] != 0);
+    db.run("ALTER TABLE t ALTER COLUMN price decimal(9,4)\nGO\nINSERT t VALUES (3, 3.1234)");
+    host.part("lake", "paused");
+    assert_eq!(catalog.rows("t").len(), 2);
+    catalog.ask("drop-column", "t&column=price");
+    job.cli(&["resync", "p.toml"]).ok();
+    host.copies_become(&["lake dbo.t complete"]);
+    assert_holds(&catalog.rows("t"), &db, "t", "id, price");
+}
+
+#[test]
+#[ignore = "needs a catalog"]
 fn crash_between_two_tables_commits_repeats_nothing_even_with_the_state_lost() {
     let (db, catalog) = (Db::new(&Writers::schema(5), &Writers::TABLES), Iceberg::new());
     let sinks = format!("{FILE_SINK}{}config.mode = 'changelog'\nconfig.roll-time = '1ms'", catalog.sink("lake"));

@@ -185,7 +185,8 @@ fn recover_goes_on_from_the_receipt_and_shuts_the_old_host_out() {
 
 #[test]
 fn check_refuses_anothers_folder_a_column_of_its_own_and_a_missing_grant() {
-    let db = Db::new(&format!("{ITEMS}; CREATE TABLE clash (id int PRIMARY KEY, _OP int)"), &["item", "clash"]);
+    let clashes = "CREATE TABLE clash (id int PRIMARY KEY, _OP int); CREATE TABLE dated (Change_Date date)";
+    let db = Db::new(&format!("{ITEMS}; {clashes}"), &["item", "clash", "dated"]);
     let job = Job::new(&db, "item", PARQUET_SINK);
     job.cli(&["check", "p.toml"]).ok();
     assert!(!job.path("lake").exists());
@@ -193,6 +194,7 @@ fn check_refuses_anothers_folder_a_column_of_its_own_and_a_missing_grant() {
     let refuses = |setting: &str, words: &str| _ = job.cli(&["check", "p.toml", "--set", setting]).fails(1, &[words]);
     refuses("sink.0.name=other", "is written by the sink p.parquet, not p.other");
     refuses("table-name=clash", "has a column _op");
+    refuses("table-name=dated", "has a column change_date");
     job.rewrite("[[sink]]\nuse = 'parquet'");
     refuses("table-name=item", "Add to its [[sink]]: allow.objects");
 }

@@ -48,9 +48,10 @@ fn triggers_that_write_elsewhere_take_no_rows_from_a_bulk() {
                 "CREATE TRIGGER {name} {step} ON item FOR EACH ROW INSERT INTO audit VALUES (NEW.id, '{name}')"
             ));
         }
-        for change in
-            [format!("INSERT item (id, qty) SELECT value, 1 FROM {}", numbers(100)), "UPDATE item SET qty = id + 1".into()]
-        {
+        for change in [
+            format!("INSERT item (id, qty) SELECT value, 1 FROM {}", numbers(100)),
+            "UPDATE item SET qty = id + 1".into(),
+        ] {
             db.run(&change);
             job.catch_up();
             identical(job, 100);

@@ -264,3 +264,31 @@ fn table_in_which_tenants_would_overwrite_each_other_is_refused() {
     job.catch_up();
     assert_eq!(Target::sqlite(&job).run("SELECT id, name FROM item ORDER BY 1"), ["1|north", "2|south"]);
 }
+
+#[test]
+fn each_database_has_its_own_folder_in_a_lake_and_needs_its_own_namespace() {
+    let tenants = both(1);
+    let job = tenants.job(BOTH, "", PARQUET_SINK);
+    job.catch_up();
+    for name in ["north", "south"] {
+        let files = job.parquet_files(&format!("lake/{name}/dbo.item"));
+        let rows = files.iter().flat_map(|file| parquet_rows(file));
+        assert_eq!(Vec::from_iter(rows.map(|row| row["name"].clone())), [name]);
+    }
+    let catalog = format!("allow.catalog = 'http://127.0.0.1:{}'", closed_port());
+    let job = tenants.job(BOTH, "", &format!("[[sink]]\nuse = 'iceberg'\nallow.objects = 'lake'\n{catalog}"));
+    job.cli(&["check", "p.toml"]).fails(1, &["Give it config.namespace"]);
+}
+
+#[test]
+fn databases_whose_names_are_spelt_alike_never_share_a_schema() {
+    let tenants = Tenants::new(&["acme-eu", "acme_eu"], 1);
+    let sink = format!("{LITE}{BY_SCHEMA}config.names = 'snake_case'\n");
+    let rows = |job: &Job| Target::sqlite(job).run("SELECT name FROM acme_eu_item");
+    let late = tenants.job("database-name = ['acme-eu']", "", &sink);
+    late.catch_up();
+    late.attempt(&["database-name=['acme-eu', 'acme_eu']"]).fails(1, &["would both go to"]);
+    late.catch_up();
+    assert_eq!(rows(&late), ["acme-eu"]);
+    tenants.job("database-name = ['acme-eu', 'acme_eu']", "", &sink).attempt(&[]).fails(1, &["would both go to"]);
+}

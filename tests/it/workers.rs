@@ -355,3 +355,27 @@ fn removed_offsets_and_a_recreated_topic_stop_a_worker_until_the_gap_is_accepted
     job.attempt(&[&brokers, "accept-gap=true"]).ok();
     assert_eq!(Target::sqlite(&job).run("SELECT count(*) FROM item"), ["22"]);
 }
+
+#[test]
+fn second_database_in_a_partition_stops_it_though_the_newest_messages_show_only_one() {
+    let kafka = Kafka::start();
+    let (topic, job) = (debezium(&kafka, 1), worker(&kafka, LITE));
+    topic.insert(0, 1);
+    let host = job.start();
+    host.until("the row", |status| status["sinks"][0]["events"] == 1);
+    Debezium { database: "north", ..topic }.send(0, "d", json!({"id": 1}));
+    host.end().fails(1, &["in one table, where rows with the same key"]);
+    assert_eq!(Target::sqlite(&job).run("SELECT id FROM item"), ["1"]);
+}
+
+#[test]
+fn update_that_lacks_a_new_value_passes_no_plugin() {
+    let kafka = Kafka::start();
+    let filter = "[[plugin]]\nuse = 'where'\nconfig.condition = 'id > 0'\n";
+    let (topic, job) = (debezium(&kafka, 1), worker(&kafka, &format!("{filter}{LITE}")));
+    topic.insert(0, 1);
+    job.catch_up();
+    topic.send(0, "u", json!({"id": 1, "name": "__debezium_unavailable_value"}));
+    job.attempt(&[]).fails(1, &["its new row's name", "REPLICA IDENTITY FULL"]);
+    assert_eq!(Target::sqlite(&job).run("SELECT * FROM item"), ["1|n1"]);
+}

@@ -270,7 +270,7 @@ impl Deliverer {
     pub async fn deliver(&mut self, through: i64, events: &mut u64) -> Outcome {
         let (began, supervisor, paces) = (Instant::now(), self.context.supervisor.clone(), self.paces());
         let mut open = self.waiting.take().unwrap_or(Uncommitted { progress: self.progress(), ..Default::default() });
-        let (mut at_boundary, mut is_due) = (true, !paces || self.is_overdue);
+        let (mut at_boundary, mut is_due) = (true, !paces);
         while open.progress.delivered < through {
             let sequence = open.progress.delivered + 1;
             let stored = match self.context.outbox.entry(&self.store, sequence) {
@@ -295,7 +295,15 @@ impl Deliverer {
             if !entry.batches.is_empty() {
                 let _busy = supervisor.busy(&self.part);
                 let before = *events;
-                self.write(&stored, entry.clone(), events).await?;
+                match self.write(&stored, entry.clone(), events).await {
+                    // What it has put off is committed before it stops, since the remedy may not suit those rows.
+                    Err(Interruption::Fault(fault))
+                        if paces && open.written.is_some() && fault.kind == FaultKind::Fatal =>
+                    {
+                        return Err(Interruption::Again);
+                    }
+                    written => written?,
+                }
                 open.events += events_in(&entry) - (*events - before);
             }
             (open.progress.delivered, at_boundary) = (sequence, stored.entry.whole);
@@ -317,7 +325,7 @@ impl Deliverer {
     }
 
     fn paces(&self) -> bool {
-        self.plugins.plugin.module.paces()
+        self.plugins.plugin.module.paces() && !self.is_overdue
     }
 
     /// The outbox keeps what is uncommitted, so a sink must not wait while that holds up the source.

@@ -39,9 +39,10 @@ impl Member for Database {
         pipeline.source.server.database.clone_from(&self.name);
         pipeline.stages.retain(|stage| stage.databases.as_ref().is_none_or(|chosen| chosen.includes(&self.name)));
         for sink in &mut pipeline.sinks {
-            // It lists its folder, which others' files must not fill, nor vanish from meanwhile.
-            if matches!(&sink.plugin.code, Code::Bundled(name) if name == "file") {
+            // These list their folder, which others' files must not fill, nor vanish from meanwhile.
+            if matches!(&sink.plugin.code, Code::Bundled(name) if name == "file" || name == "parquet") {
                 sink.plugin.grants.dir.iter_mut().for_each(|dir| dir.push(key_of(&self.name)));
+                sink.plugin.grants.objects.iter_mut().for_each(|store| store.enter(&key_of(&self.name)));
             }
             sink.has_plugins = pipeline.stages.iter().any(|stage| stage.sink.as_ref() == Some(&sink.plugin.name));
         }

@@ -48,6 +48,14 @@ impl Bucket {
 }
 
 impl StoreAddress {
+    pub fn enter(&mut self, folder: &str) {
+        match self {
+            StoreAddress::Folder(path) => path.push(folder),
+            StoreAddress::Bucket(Bucket { prefix, .. }) if prefix.is_empty() => *prefix = folder.into(),
+            StoreAddress::Bucket(Bucket { prefix, .. }) => *prefix = format!("{prefix}/{folder}"),
+        }
+    }
+
     /// A URL, or a folder relative to `base`.
     pub fn parse(text: &str, base: &Path) -> Result<Self, String> {
         let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));

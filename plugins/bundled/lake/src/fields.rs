@@ -63,13 +63,19 @@ pub fn of_changelog(table: &Table, times: Times) -> Result<Vec<Field>> {
         ("_commit_time", FieldType::TimestampTz, false, Content::CommitTime),
         ("_seq", FieldType::Int64, true, Content::Sequence),
     ] {
-        if fields.iter().any(|field| field.name.eq_ignore_ascii_case(name)) {
-            return Err(Failure::fatal(format!(
-                "{}.{} has a column {name}, and a changelog adds its own. Rename it with the columns plugin",
-                table.name.schema, table.name.name
-            )));
-        }
+        require_unused(table, name)?;
         fields.push(Field { name: name.into(), id: None, field_type, required, content });
     }
     Ok(fields)
+}
+
+/// For a name that the sink adds.
+pub fn require_unused(table: &Table, name: &str) -> Result<()> {
+    if table.columns.iter().any(|column| column.name.eq_ignore_ascii_case(name)) {
+        return Err(Failure::fatal(format!(
+            "{}.{} has a column {name}, and a changelog adds its own. Rename it with the columns plugin",
+            table.name.schema, table.name.name
+        )));
+    }
+    Ok(())
 }

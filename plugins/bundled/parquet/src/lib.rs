@@ -11,7 +11,7 @@ use lake::fields::{self, Times};
 use lake::files::{OpenFile, blame};
 use lake::journal::Journal;
 use lake::roll::Roll;
-use lsnpipe_plugin::parquet::{Line, Op};
+use lsnpipe_plugin::parquet::{Field, Line, Op};
 use lsnpipe_plugin::{
     Batch, Delivery, Failure, Inspect, Inspection, Notice, Pace, Result, Resume, Sink, Sweep, Table, TablePlan, Value,
     objects,
@@ -20,6 +20,7 @@ use serde::Deserialize;
 
 const COMMITS: &str = "_lsnpipe/commits";
 const STAGED: &str = "_lsnpipe/staged";
+const PARTITION: &str = "change_date";
 const SECONDS_A_DAY: i64 = 86_400;
 
 #[derive(Deserialize)]
@@ -114,13 +115,19 @@ impl Parquet {
         self.journal.as_mut().ok_or_else(|| Failure::fatal("the sink is not open"))
     }
 
+    fn fields(&self, table: &Table) -> Result<Vec<Field>> {
+        // Readers would show the folder's date in its place.
+        fields::require_unused(table, PARTITION)?;
+        fields::of_changelog(table, self.times)
+    }
+
     fn append(&mut self, batch: &Batch, table: &Table, lines: Vec<Line>) -> Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
-        let fields = fields::of_changelog(table, self.times)?;
+        let fields = self.fields(table)?;
         for (day, lines) in by_day(batch, lines) {
-            let folder = format!("{}/change_date={}", lake::label(&table.name), Value::Date(day as i32));
+            let folder = format!("{}/{PARTITION}={}", lake::label(&table.name), Value::Date(day as i32));
             let Partition { files, firsts } = self.partitions.entry(folder).or_default();
             let at = OpenFile::among(files, &fields)?;
             firsts.resize(files.len(), lines[0].sequence);
@@ -151,7 +158,7 @@ impl Inspect for Parquet {
             None => Journal::<Moves>::read(COMMITS, name)?.receipt,
         };
         let plan = |batch: &Batch| TablePlan {
-            problem: fields::of_changelog(&batch.table(), self.times).err().map(|failure| failure.message),
+            problem: self.fields(&batch.table()).err().map(|failure| failure.message),
             ..TablePlan::unknown()
         };
         Ok(Inspection { tracked: true, receipt, tables: tables.iter().map(plan).collect() })

@@ -13,6 +13,10 @@ pub struct Scope {
     pub doubt: Option<String>,
 }
 
+pub fn are_apart(ours: &Marks, theirs: &Marks) -> bool {
+    ours.iter().any(|(name, value)| theirs.get(name).is_some_and(|other| other != value))
+}
+
 /// `feeders` are source tables that go to one target table, each with its marks.
 pub fn of(database: &Database, registry: &Registry, feeders: &[(&Target, &Marks)]) -> Result<Scope> {
     let (table, id) = (feeders[0].0.name(), feeders[0].0.table.location.to_string());
@@ -28,13 +32,10 @@ pub fn of(database: &Database, registry: &Registry, feeders: &[(&Target, &Marks)
     // Rows from before the column was added have no mark, so they are anybody's.
     let orphans = !unmarked.is_empty() && database.any(table, &joined(unmarked.clone(), "OR"))?;
     let rows = joined(own.into_iter().chain(unmarked.into_iter().filter(|_| orphans)), "OR");
-    let apart = |ours: &Marks, theirs: &Marks| {
-        ours.iter().any(|(name, value)| theirs.get(name).is_some_and(|other| other != value))
-    };
     let rival = registry.other_writers(database, &id)?.into_iter().find(|writer| {
         orphans
             || feeders.iter().any(|(_, ours)| match &writer.marks {
-                Some(theirs) => theirs.iter().any(|theirs| !apart(ours, theirs)),
+                Some(theirs) => theirs.iter().any(|theirs| !are_apart(ours, theirs)),
                 None => ours.is_empty(),
             })
     });

@@ -25,6 +25,8 @@ pub struct Session {
     pub registry: Registry,
     pub tables: Tables,
     parking: Parking,
+    /// The target tables that it has written rows to.
+    written: HashSet<String>,
 }
 
 impl Session {
@@ -38,7 +40,14 @@ impl Session {
         let mut parking = Parking::default();
         parking.refused = registry.unusable.is_none().then(|| registry.facts(ITSELF).refused.clone());
         database.streams.allowed = parking.refused.as_ref().is_some_and(|refused| !refused.contains(BATCH_BY_BATCH));
-        Ok(Session { database, config: config.clone(), registry, tables: Tables::new(seen), parking })
+        Ok(Session {
+            database,
+            config: config.clone(),
+            registry,
+            tables: Tables::new(seen),
+            parking,
+            written: HashSet::new(),
+        })
     }
 
     /// Runs a step that may end a stream, and sees that one which failed is not tried again.
@@ -52,7 +61,7 @@ impl Session {
     }
 
     pub fn write(&mut self, delivery: &Delivery) -> Result<()> {
-        let Session { database, config, registry, tables, parking } = self;
+        let Session { database, config, registry, tables, parking, written } = self;
         let (batches, order) = (delivery.batches(), delivery.order());
         let notices = |notice: Notice| batches.iter().any(|batch| batch.notice() == Some(notice));
         if notices(Notice::Schema) {
@@ -60,9 +69,16 @@ impl Session {
             registry.change(ITSELF, |_| {});
         }
         if order.is_empty() && !notices(Notice::Truncate) {
-            return tables.prepare(database, config, registry, &batches).map(drop);
+            let routes = tables.prepare(database, config, registry, &batches)?;
+            let mut all = routes.iter().zip(&batches);
+            return all
+                .try_for_each(|(route, batch)| sharing::refuse_namesake(database, config, registry, route, batch));
         }
         let routes = tables.lock(database, config, registry, &batches)?;
+        // Again, since another sink may have claimed the table at the same moment as this one.
+        for (route, batch) in routes.iter().zip(&batches).filter(|(route, _)| written.insert(route.id.clone())) {
+            sharing::refuse_namesake(database, config, registry, route, batch)?;
+        }
         if registry.facts(ITSELF).refused.contains(CHECK_AT_ONCE) {
             database.execute("SET CONSTRAINTS ALL IMMEDIATE")?;
         }

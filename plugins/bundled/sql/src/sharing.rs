@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use lsnpipe_plugin::{Failure, FailureKind, Result};
+use lsnpipe_plugin::{Batch, Failure, FailureKind, Result};
 
 use crate::catalog::{describe, own_table};
-use crate::config::{Location, Mode};
+use crate::config::{Config, Location, Mode};
 use crate::database::{Database, again};
 use crate::registry::{Registry, TABLES};
+use crate::scope;
 use crate::tables::{Route, Tables, vanished};
 
 /// Starts the target of a row in the registry which tells its sink that this table was made anew.
@@ -95,6 +96,38 @@ pub fn refuse_doubling(database: &Database, registry: &Registry, route: &Route) 
             )));
         }
         database.execute(&disclaimer)?;
+    }
+    Ok(())
+}
+
+/// `{database}` promises each database its own tables, but `acme-eu` and `acme_eu` can be spelt alike.
+pub fn refuse_namesake(
+    database: &Database,
+    config: &Config,
+    registry: &Registry,
+    route: &Route,
+    batch: &Batch,
+) -> Result<()> {
+    if !config.schema.as_ref().is_some_and(|schema| schema.contains("{database}")) {
+        return Ok(());
+    }
+    let own = batch.source_table().database.to_lowercase();
+    // A plugin that gives databases one name means them to share.
+    if batch.table().name.database.to_lowercase() != own {
+        return Ok(());
+    }
+    for writer in registry.other_writers(database, &route.id)? {
+        let is_marked_apart = writer.marks.iter().flatten().all(|theirs| scope::are_apart(&route.marks(), theirs));
+        let foreign = writer.sources.iter().find(|source| !source.to_lowercase().starts_with(&format!("{own}.")));
+        if let Some(theirs) = foreign.filter(|_| !is_marked_apart) {
+            return Err(Failure::fatal(format!(
+                "{} and {theirs} would both go to {}, and overwrite each other. Rename one's database or table with the \
+                 route plugin. If {theirs} has no rows there, run: {}",
+                route.source,
+                route.table.name(),
+                registry.disclaimer(database, &writer, &route.id)?
+            )));
+        }
     }
     Ok(())
 }
