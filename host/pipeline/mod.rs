@@ -83,7 +83,7 @@ fn paused_tables(source: &source::State) -> BTreeMap<String, Pause> {
 }
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    // A program that embeds this may link a second TLS provider, and rustls would not pick. Its own choice stands.
+    // object_store links a second TLS provider, and rustls would not pick. The choice of a program that embeds this stands.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     tokio::runtime::Builder::new_multi_thread().enable_all().build()
 }

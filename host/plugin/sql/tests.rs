@@ -29,6 +29,8 @@ async fn query(address: &Address, statements: &str) -> Vec<String> {
 
 /// SQLite, and the servers that the environment names.
 async fn each_target() -> Vec<Sink> {
+    // As `pipeline::runtime` does, since two providers are linked.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let (module, mut sinks) = (Code::named("sql", "".as_ref()).unwrap().load().unwrap(), Vec::new());
     let servers = ["LSNPIPE_TEST_MYSQL", "LSNPIPE_TEST_POSTGRES"].map(|name| std::env::var(name).ok());
     for url in std::iter::once("sqlite://copy.db".to_owned()).chain(servers.into_iter().flatten()) {
