@@ -120,7 +120,7 @@ fn plugin_test_takes_typed_events_and_shows_differences() {
     let mistyped = job.cli(&["plugin", "test", "mask", "--input", "in", "--config", r#"{"key": 987654}"#]);
     assert!(!mistyped.fails(2, &["`key` must be a string"]).stderr.contains("987654"));
     job.cli(&["plugin", "inspect", "sql"]).ok().says(&["sink", "1.1.0", "lsnpipe:plugin/sql"]);
-    assert_eq!(job.cli(&["plugin", "list", "--json"]).ok().events()[0].as_array().unwrap().len(), 16);
+    assert_eq!(job.cli(&["plugin", "list", "--json"]).ok().events()[0].as_array().unwrap().len(), 18);
 }
 
 #[test]

@@ -284,11 +284,9 @@ fn each_database_has_its_own_folder_in_a_lake_and_needs_its_own_namespace() {
 fn databases_whose_names_are_spelt_alike_never_share_a_schema() {
     let tenants = Tenants::new(&["acme-eu", "acme_eu"], 1);
     let sink = format!("{LITE}{BY_SCHEMA}config.names = 'snake_case'\n");
-    let rows = |job: &Job| Target::sqlite(job).run("SELECT name FROM acme_eu_item");
     let late = tenants.job("database-name = ['acme-eu']", "", &sink);
     late.catch_up();
     late.attempt(&["database-name=['acme-eu', 'acme_eu']"]).fails(1, &["would both go to"]);
-    late.catch_up();
-    assert_eq!(rows(&late), ["acme-eu"]);
+    assert_eq!(Target::sqlite(&late).run("SELECT name FROM acme_eu_item"), ["acme-eu"]);
     tenants.job("database-name = ['acme-eu', 'acme_eu']", "", &sink).attempt(&[]).fails(1, &["would both go to"]);
 }
