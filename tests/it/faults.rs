@@ -18,6 +18,7 @@ struct Run {
     writers: Writers,
     random: fastrand::Rng,
     instance: String,
+    has_swapped: bool,
 }
 
 type Fault = fn(&mut Run);
@@ -27,6 +28,10 @@ const FAULTS: [(&str, Fault); 15] = [
     ("stop", |run| run.restart(Signal::TERM)),
     ("deleted state folder", |run| run.lose_state(&[])),
     ("restored backup", |run| {
+        // No receipt vouches for a stale copy, so one that the backup has as loading would rightly be read again.
+        if run.has_swapped {
+            run.await_snapshot();
+        }
         run.job.cli(&["backup", "p.toml", "backup"]).ok();
         run.lose_state(&["--from", "backup"]);
     }),
@@ -63,6 +68,7 @@ const FAULTS: [(&str, Fault); 15] = [
     ("swap", |run| {
         let config = json!({"condition": format!("id > -{}", run.random.u32(1..))}).to_string();
         run.job.cli(&["plugin", "swap", "p.toml", "where", "where", "--config", &config]).ok();
+        run.has_swapped = true;
     }),
     ("large transaction", |run| _ = run.db.run("UPDATE pair SET qty = ISNULL(qty, 0) + 1")),
     ("schema change", Run::add_column),
@@ -113,8 +119,7 @@ impl Run {
         self.host.until("the start", |status| status["source"]["phase"] != "starting");
     }
 
-    fn lose_state(&mut self, flags: &[&str]) {
-        // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
+    fn await_snapshot(&self) {
         // On a loaded machine, its tiny chunks can take longer than one wait allows.
         let progress = |status: &Value| {
             let tables = status["source"]["tables"].as_object().unwrap().values();
@@ -124,6 +129,11 @@ impl Run {
         while !last.0 {
             last = progress(&self.host.until("the snapshot to go on", |status| progress(status) != last));
         }
+    }
+
+    fn lose_state(&mut self, flags: &[&str]) {
+        // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
+        self.await_snapshot();
         // A sink that chooses when to commit is never level with the writers, so it need only get past now.
         let began = Instant::now();
         for at in 0..self.targets.len() + self.icebergs.len() + 2 {
@@ -226,6 +236,7 @@ fn faults_lose_repeat_and_change_nothing() {
         writers,
         random: fastrand::Rng::with_seed(seed),
         instance: "dbo_plain".into(),
+        has_swapped: false,
     };
 
     let (mut deck, mut dealt) = (Vec::new(), BTreeMap::<_, u32>::new());
