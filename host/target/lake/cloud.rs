@@ -145,7 +145,7 @@ impl CloudStore {
 /// A store's answer may quote the signed request, so only its code and message are kept.
 fn describe(bucket: &Bucket, error: &Error) -> String {
     let whole = error.to_string();
-    let element = |name: &str| Some(whole.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.lines().next()?);
+    let element = |name: &str| whole.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.lines().next();
     let mut said = whole.split('<').next().unwrap_or("").trim_end_matches([' ', ':', '\n', '\u{feff}']).to_owned();
     let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     let root = causes.last().map(ToString::to_string).filter(|root| !whole.contains(root) && !root.contains('<'));
