@@ -224,7 +224,9 @@ fn faults_lose_repeat_and_change_nothing() {
          [[plugin]]\nuse = 'where'\nconfig.condition = 'id > -1'\n[[plugin]]\nname = 'side'\nuse = 'where'\ntables = 'side'\nconfig.condition = 'id > 0'\n{FILE_SINK}tables = 'plain,pair'\n\
          {mirrors}{in_modes}{lakes}"
     ));
-    let (host, writers) = (job.start(), Writers::start(&db, seed, rows, Duration::from_millis(20)));
+    // On two cores, a debug build with sinks on every server would never catch up with faster writers.
+    let pause = Duration::from_millis(20) * kinds as u32;
+    let (host, writers) = (job.start(), Writers::start(&db, seed, rows, pause));
     host.until("the start", |status| status["source"]["phase"] != "starting");
     host.until("the tables", |status| status["sinks"].as_array().unwrap().iter().all(|sink| sink["events"] != 0));
     let mut run = Run {
