@@ -133,7 +133,8 @@ impl Schema {
         }
         let identifiers = &mut schema.identifier_field_ids;
         let is_key = identifiers.len() == key_ids.len() && key_ids.iter().all(|id| identifiers.contains(id));
-        if !identifiers.is_empty() && !(is_key && identifiers.iter().all(|id| filled.contains(id))) {
+        let still_identify = is_key && identifiers.iter().all(|id| filled.contains(id));
+        if !identifiers.is_empty() && !still_identify {
             changes.push("DROP IDENTIFIER FIELDS".into());
             identifiers.clear();
         }
