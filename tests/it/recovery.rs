@@ -57,6 +57,39 @@ fn sinks_at_different_positions_get_no_gap_no_repeat_and_no_snapshot() {
 }
 
 #[test]
+fn copy_stays_proved_while_its_sink_is_given_the_entries_of_a_backup() {
+    let db = items(2);
+    let job = Job::new(&db, "item", "").with(PAUSING, &format!("{LITE}{FILE_SINK}"));
+    job.catch_up();
+    let target = Target::sqlite(&job);
+    target.run("CREATE UNIQUE INDEX by_qty ON item (qty); CREATE UNIQUE INDEX by_name ON item (name)");
+    // Each start announces the tables, so the sink commits between the rows.
+    for (count, row) in [(3, "3, 'n3', 1"), (4, "4, 'n1', 4"), (5, "5, 'n5', 5")] {
+        let host = job.start();
+        db.run(&format!("INSERT item VALUES ({row})"));
+        host.until("the file", |status| status["sinks"][0]["events"] == 1);
+        host.stop(Signal::TERM);
+        if count == 4 {
+            back_up(&job);
+        }
+    }
+    job.lose_state();
+    recover(&job, &["--from", "backup"]).ok();
+    target.run("DROP INDEX by_qty");
+    let host = job.start();
+    host.part("lite", "paused");
+    host.stop(Signal::KILL);
+    assert_eq!(target.run(IDS), ["1", "2", "3"]);
+
+    target.run("DROP INDEX by_name");
+    job.lose_state();
+    recover(&job, &[]).ok();
+    job.catch_up();
+    assert_eq!(target.run(IDS), ["1", "2", "3", "4", "5"]);
+    assert_eq!(job.copies(), ["file dbo.item complete", "lite dbo.item complete"]);
+}
+
+#[test]
 fn backup_of_a_running_host_brings_back_plugin_state_and_a_swapped_file() {
     let db = items(2);
     let job = Job::new(&db, "item", &format!("{COUNTER}{FILE_SINK}"));

@@ -105,7 +105,9 @@ fn no_row_is_lost_or_repeated_through_kills_cuts_a_deleted_state_folder_and_a_re
             Vec::from_iter(ids.iter().map(i64::to_string)),
             tenants.run(name, "SELECT id FROM item ORDER BY id")
         );
-        assert!(copies(unit(&job.status(), name)).iter().all(|copy| copy.ends_with(" complete")));
+        let status = job.status();
+        let own = unit(&status, name);
+        assert!(copies(own).iter().all(|copy| copy.ends_with(" complete")), "{}", own["copies"]);
     }
 }
 

@@ -69,7 +69,9 @@ impl Account {
             let Some(form) = proved.map(|(copy, _)| copy).or(new).or(old) else { continue };
             let was = old.map(|old| old.trust.clone()).unwrap_or_default();
             let copy = ledger.edit(&id);
-            *copy = TableCopy { trust: was, phase: Phase::Following, proof: None, ..form.clone() };
+            // A sink that is yet to be given the backup's entries must go on vouching for it as it commits them.
+            let proof = proved.and(form.proof);
+            *copy = TableCopy { trust: was, phase: Phase::Following, proof, ..form.clone() };
             (copy.loading, copy.unwanted) = Default::default();
             if let Some((_, &vouched)) = proved {
                 copy.last_settled_letter = last_letter;
