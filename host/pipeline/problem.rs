@@ -77,7 +77,7 @@ impl Cause {
             // The source gives the remedy.
             TableUnreadable => (false, None, ""),
             StateUnwritable => (false, None, "Nothing is lost. Free some space in the state folder, then run: {go on}"),
-            PlanRefused => (false, None, "Mend the pipeline file, then run: {reload}"),
+            PlanRefused => (false, None, "Once that is mended, run: {reload}"),
             Unavailable => (true, Some("it failed in a way that may pass"), ""),
             NoAnswer => (true, Some("it is not answering"), ""),
             PluginFailedOnRow => (

@@ -1,6 +1,6 @@
 //! What a worker refuses, since Kafka keeps order only for each key.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail};
 
@@ -9,8 +9,8 @@ use super::ledger::{CopyReport, CopyState, Layout, Ledger};
 use super::spec::{Invalid, Pipeline, SinkSpec};
 use super::stage::{Mode, Withheld};
 use super::versions::LoadedPipeline;
-use crate::event::Batch;
-use crate::plugin::Code;
+use crate::event::{Batch, Format};
+use crate::plugin::{Code, topic_for};
 use crate::source::kafka::{self, Sampled, Unreachable};
 use crate::source::{Finding, Level, Survey};
 
@@ -39,16 +39,38 @@ pub async fn examine(pipeline: &Pipeline) -> Result<Sampled> {
         chain.announce(&sampled.survey.schemas, &[], &pipeline.sinks).await
     };
     let (named, outputs) = (announce(false).await, announce(true).await.unwrap_or_default());
-    sampled
-        .survey
-        .problems
-        .extend(pipeline.sinks.iter().filter_map(|sink| collision(sink, outputs.iter().map(|output| &output.batch))));
+    let schemas = || outputs.iter().map(|output| &output.batch);
+    let problems = |sink| collision(sink, schemas()).or_else(|| circle(pipeline, sink, schemas()));
+    sampled.survey.problems.extend(pipeline.sinks.iter().filter_map(problems));
     match named.err().filter(|error| !error.is::<Withheld>()) {
         Some(error) if sampled.has_all_tables => sampled.survey.problems.push(format!("{error:#}")),
         Some(error) => sampled.survey.warnings.push(format!("going by the topics' newest messages, {error:#}")),
         None => {}
     }
     Ok(sampled)
+}
+
+/// A table that the `kafka` sink would write to a topic that the worker reads, and so for ever.
+fn circle<'a>(pipeline: &Pipeline, sink: &SinkSpec, schemas: impl Iterator<Item = &'a Batch>) -> Option<String> {
+    let (source, target) = (pipeline.kafka.as_ref()?, sink.plugin.grants.kafka.as_ref()?);
+    let brokers = |properties: &BTreeMap<String, String>| {
+        let lists = ["bootstrap.servers", "metadata.broker.list"].into_iter().filter_map(|name| properties.get(name));
+        BTreeSet::from_iter(lists.flat_map(|list| list.split(',')).map(|broker| broker.trim().to_lowercase()))
+    };
+    if sink.plugin.code != Code::Bundled("kafka".into()) || brokers(&source.properties).is_disjoint(&brokers(target)) {
+        return None;
+    }
+    let config: serde_json::Value = serde_json::from_str(&sink.plugin.config).ok()?;
+    let topic = |Batch { table, .. }: &Batch| {
+        topic_for(config["topic"].as_str(), &table.name, pipeline.json.topic(&table.name))
+    };
+    let mut topics = schemas.filter(|batch| sink.takes(batch)).map(topic);
+    let read = topics.find(|topic| source.choose(vec![topic.clone()]).contains(topic))?;
+    Some(format!(
+        "the sink {} would write to the topic {read}, which this worker reads, so each event would go round for ever. \
+         Give it a config.topic that `topics` and `topic-pattern` leave out",
+        sink.plugin.name
+    ))
 }
 
 /// Two databases' or schemas' tables that the `sql` sink would put in one.
@@ -136,8 +158,11 @@ pub fn unfit_tables(pipeline: &LoadedPipeline, layout: &Layout, before: &Ledger)
         plugin.grants.sql.is_some() && config["mode"] != "changelog"
     };
     let sinks = pipeline.spec.sinks.iter().filter(|_| pipeline.spec.kafka.is_some());
-    let collides = |sink: &SinkSpec| collision(sink, layout.schemas_of(&sink.plugin.name).iter());
-    let mut problems: Vec<_> = sinks.filter_map(collides).collect();
+    let misplaces = |sink: &SinkSpec| {
+        let schemas = layout.schemas_of(&sink.plugin.name);
+        collision(sink, schemas.iter()).or_else(|| circle(&pipeline.spec, sink, schemas.iter()))
+    };
+    let mut problems: Vec<_> = sinks.filter_map(misplaces).collect();
     for (id @ (sink, table), wanted) in layout.0.iter().filter(|_| pipeline.spec.kafka.is_some()) {
         let old = before.copies().get(id).map(|copy| &copy.key[..]);
         let why = wanted.schemas.iter().filter(|_| mirrors(sink)).find_map(|schema| unfit(schema, old));

@@ -43,6 +43,7 @@ pub use fault::{Fault, FaultKind};
 pub use instance::Instance;
 pub use module::Module;
 pub use private::Private;
+pub use records::topic_for;
 pub use remote::Remote;
 pub use role::Role;
 pub use script::{Language, Script, python, tools};

@@ -1,7 +1,7 @@
 //! A delivery as Kafka's records: each with its topic, its key, and its schemas' ids.
 
 use super::delivery::{Delivery, Rendering};
-use crate::event::{Batch, Converted, Messages, Style, Unconvertible};
+use crate::event::{Batch, Converted, Messages, Style, TableName, Unconvertible};
 use crate::json::connect::topic_name;
 use crate::target::kafka::Producer;
 use crate::target::registry::{Address, Ids};
@@ -132,13 +132,7 @@ impl Routing<'_> {
     }
 
     fn topic_of(&self, batch: &Batch, usual: String) -> Result<String, Failure> {
-        let topic = match self.topic {
-            Some(template) if template.contains('{') => {
-                topic_name(&batch.table.name.fill(template, &[("topic", &usual)]))
-            }
-            Some(fixed) => fixed.into(),
-            None => usual,
-        };
+        let topic = topic_for(self.topic, &batch.table.name, usual);
         match topic_name(&topic) == topic && (1..250).contains(&topic.len()) {
             true => Ok(topic),
             false => Err(Failure::fatal(format!(
@@ -194,4 +188,13 @@ fn header_schema(header: &[u8]) -> Option<String> {
         }
     }
     schema
+}
+
+/// `setting` is the sink's `topic`, and `usual` the deserializer's.
+pub fn topic_for(setting: Option<&str>, table: &TableName, usual: String) -> String {
+    match setting {
+        Some(template) if template.contains('{') => topic_name(&table.fill(template, &[("topic", &usual)])),
+        Some(fixed) => fixed.into(),
+        None => usual,
+    }
 }

@@ -147,6 +147,20 @@ fn misspelt_table_of_a_mask_stops_a_worker_before_it_joins() {
 }
 
 #[test]
+fn sink_that_would_write_to_a_topic_of_the_workers_own_is_refused() {
+    let kafka = Kafka::start();
+    debezium(&kafka, 1).insert(0, 1);
+    let sink =
+        |topic: &str| format!("[[sink]]\nuse = 'kafka'\nallow.kafka = '{}'\nconfig.topic = '{topic}'", kafka.brokers);
+    let job = worker(&kafka, &sink(&format!("{}.copy-{{table}}", kafka.prefix)));
+    for outcome in [check(&job), job.attempt(&[])] {
+        outcome.fails(1, &[".copy-item, which this worker reads"]);
+    }
+    job.rewrite(&sink(&format!("copy-{}", kafka.prefix)));
+    assert!(!check(&job).stderr.contains("which this worker reads"));
+}
+
+#[test]
 fn two_databases_share_a_table_only_with_the_database_in_its_key() {
     let kafka = Kafka::start();
     let (job, other) = (worker(&kafka, LITE), format!("{}.other", kafka.prefix));
