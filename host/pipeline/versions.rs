@@ -313,7 +313,11 @@ impl History {
         with_state: bool,
         is_automatic: bool,
     ) -> Result<Loaded> {
-        let older = self.of(&spec.name).nth(1).with_context(|| format!("{} has no earlier version", spec.name))?;
+        let all: Vec<_> = self.of(&spec.name).collect();
+        // A swap that was made twice is undone at once. State and probation belong to the last one alone.
+        let differs = |it: &&&Version| (&it.hash, &it.config) != (&all[0].hash, &all[0].config);
+        let older = all.iter().find(differs).filter(|_| !with_state && !is_automatic).or(all.get(1));
+        let older = *older.with_context(|| format!("{} has no earlier version", spec.name))?;
         let written = spec.code.read().unwrap_or_default();
         let by = if is_automatic { "automatic rollback" } else { "rollback" };
         let version = Version {

@@ -106,6 +106,19 @@ fn tail_starts_from_a_copy_of_the_state() {
 }
 
 #[test]
+fn one_rollback_undoes_a_swap_that_was_made_twice() {
+    let db = items(0);
+    let job = Job::new(&db, "item", &format!("[[plugin]]\nuse = 'where'\nconfig.condition = 'id = 1'\n{PRINT}"));
+    job.catch_up();
+    for _ in 0..2 {
+        job.cli(&["plugin", "swap", "p.toml", "where", "where", "--config", r#"{"condition": "id = 2"}"#]).ok();
+    }
+    job.cli(&["plugin", "rollback", "p.toml", "where"]).ok();
+    db.run("INSERT item (id) VALUES (1), (2)");
+    assert_eq!(brief(&job.catch_up()), ["c1"]);
+}
+
+#[test]
 fn rollback_with_state_restores_what_the_swap_found_and_a_second_undoes_it() {
     let db = items(0);
     let job = numbering(&db);
