@@ -12,7 +12,7 @@ pub const TICKS_1900: i64 = 693_595 * DAY;
 const ORIGIN: civil::DateTime = civil::date(1, 1, 1).at(0, 0, 0, 0);
 
 /// A wall-clock time in units of 100 ns since the year 1. A bare time is on 1900-01-01.
-#[derive(Clone, Copy, PartialEq, Debug)]
+#[derive(Clone, Copy, PartialEq, Debug, Hash)]
 pub struct Moment {
     pub ticks: i64,
     pub offset_minutes: i16,

@@ -13,7 +13,7 @@ pub const METADATA_COLUMNS: usize = 5;
 const DUMMY_AFTER: i64 = 300 * SECOND;
 const SESSIONS_KEPT: usize = 32;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lsn(pub u128);
 
 impl Lsn {

@@ -1,5 +1,6 @@
 //! Catalog views. Each has only columns that Microsoft documents, though not all of those.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use super::capture::Instance;
@@ -32,7 +33,27 @@ const STABLE: [&str; 10] = [
     "cdc.ddl_history",
 ];
 
+/// These have a row for each database, so making them anew for each statement would cost the square of that.
+const SERVER_WIDE: [&str; 2] = ["sys.databases", "sys.database_recovery_status"];
+
 impl Session {
+    fn server_view(&self, state: &State, database: &Database, name: String) -> Result<Option<Arc<Table>>> {
+        let mut shown = DefaultHasher::new();
+        self.server.settings.read().availability_group.hash(&mut shown);
+        for d in state.databases.values() {
+            (&d.name, d.id, d.cdc.mapping.is_some(), d.collation.name, d.reads_versions).hash(&mut shown);
+            (d.created, d.recovery_fork, d.forked_from).hash(&mut shown);
+        }
+        let (version, key) = (shown.finish() as i64, [String::new(), String::new(), name]);
+        let mut views = self.server.views.lock();
+        if views.get(&key).is_none_or(|(old, _)| *old != version)
+            && let Some(view) = self.live_view(state, database, &key[2])?
+        {
+            views.insert(key.clone(), (version, view.into()));
+        }
+        Ok(views.get(&key).map(|(_, view)| view.clone()))
+    }
+
     pub fn view(&self, name: &[String]) -> Result<Option<Arc<Table>>> {
         if matches!(name, [_, schema, _] if schema.eq_ignore_ascii_case("information_schema")) {
             self.qualify(name)?;
@@ -41,6 +62,9 @@ impl Session {
         let state = self.server.state.read();
         let database =
             state.database(&self.database, self.behind).ok_or_else(|| error(911, "The database has been dropped."))?;
+        if SERVER_WIDE.contains(&&*name) {
+            return self.server_view(&state, database, name);
+        }
         if !STABLE.contains(&&*name) {
             return Ok(self.live_view(&state, database, &name)?.map(Arc::new));
         }
