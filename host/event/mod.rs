@@ -24,3 +24,4 @@ pub(crate) use packed::PRESENT;
 pub use repair::{Traced, repair};
 pub use table::{Column, DataType, DecimalType, SourceTable, Table, TableName, split_outside_brackets, suggestion};
 pub use value::Value;
+pub(crate) use value::uuid_text;

@@ -156,8 +156,13 @@ fn float<F: ryu::Float + std::fmt::UpperExp>(out: &mut Vec<u8>, number: F, size:
 }
 
 #[inline]
+pub fn needs_escapes(utf8: &[u8]) -> bool {
+    utf8.iter().fold(false, |any, &byte| any | (byte < 0x20) | (byte == b'"') | (byte == b'\\'))
+}
+
+#[inline]
 pub fn text(out: &mut Vec<u8>, utf8: &[u8]) {
-    if utf8.iter().fold(false, |any, &byte| any | (byte < 0x20) | (byte == b'"') | (byte == b'\\')) {
+    if needs_escapes(utf8) {
         return serde_json::to_writer(out, &String::from_utf8_lossy(utf8)).expect("a Vec takes any write");
     }
     out.reserve(utf8.len() + 2);

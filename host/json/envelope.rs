@@ -2,24 +2,26 @@
 
 use super::Json;
 use super::connect::Side;
-use super::datum::{integer, text};
+use super::datum::integer;
+use super::object::Objects;
 use crate::event::{
     Batch, Converted, Edge, Entry, Format, Kind, Lsn, Messages, Notice, Origin, Place, Style, TableName, Unconvertible,
 };
 
 /// The parts of a batch's messages that are the same in each.
 struct Writer<'a> {
-    json: &'a Json,
     batch: &'a Batch,
-    /// Each column's `"name":`.
-    labels: Vec<Vec<u8>>,
+    objects: Objects<'a>,
     opening: Vec<u8>,
     source_opening: String,
     database: String,
     table: String,
     closing: String,
-    /// The last origin's `source` up to its LSNs, which a snapshot's rows and a transaction's share.
-    source: (Option<(i64, Edge, bool)>, Vec<u8>),
+    /// All that followed the last event's rows, which those of a snapshot share.
+    tail: Vec<u8>,
+    last: Option<(Origin, u8)>,
+    /// Where the tail's LSNs begin. A transaction's events share what is before.
+    lsns_at: usize,
 }
 
 fn string(value: &str) -> String {
@@ -47,7 +49,7 @@ impl Format for Json {
             let key = (!key.is_empty()).then(|| {
                 out.write(|out| {
                     out.extend(key_opening.iter().flat_map(|opening| opening.bytes()));
-                    writer.object(out, Some(row), key.iter().copied());
+                    writer.objects.write_columns(out, row, &key);
                     out.extend(key_opening.as_ref().map(|_| b'}'));
                 })
             });
@@ -134,18 +136,11 @@ pub fn snapshot_word(edge: Edge, read: bool) -> &'static str {
 impl<'a> Writer<'a> {
     fn new(json: &'a Json, batch: &'a Batch, made: i64) -> Self {
         let name = &batch.table.name;
-        let label = |name: &str| {
-            let mut label = Vec::new();
-            text(&mut label, name.as_bytes());
-            label.push(b':');
-            label
-        };
         let schema =
             json.value_schemas.then(|| format!("{{\"schema\":{},\"payload\":", json.plain_schema(batch, Side::Value)));
         Writer {
-            json,
             batch,
-            labels: batch.table.columns.iter().map(|column| label(&column.name)).collect(),
+            objects: Objects::new(json, batch),
             closing: format!(
                 "\",\"ts_ms\":{},\"ts_us\":{},\"ts_ns\":{made}}}{}",
                 made / 1_000_000,
@@ -160,20 +155,10 @@ impl<'a> Writer<'a> {
             ),
             database: format!("\",\"db\":{},\"sequence\":null,\"ts_us\":", string(&name.database)),
             table: format!(",\"schema\":{},\"table\":{},\"change_lsn\":", string(&name.schema), string(&name.name)),
-            source: (None, Vec::new()),
+            tail: Vec::new(),
+            last: None,
+            lsns_at: 0,
         }
-    }
-
-    #[inline]
-    fn object(&self, out: &mut Vec<u8>, row: Option<usize>, columns: impl Iterator<Item = usize>) {
-        let Some(row) = row else { return out.extend_from_slice(b"null") };
-        let mut separator = b'{';
-        for at in columns {
-            out.push(std::mem::replace(&mut separator, b','));
-            out.extend_from_slice(&self.labels[at]);
-            self.json.write_cell(out, &self.batch.table.columns[at], &self.batch.columns[at], row);
-        }
-        out.push(b'}');
     }
 
     /// The event that ends at this row.
@@ -189,11 +174,24 @@ impl<'a> Writer<'a> {
 
     fn envelope(&mut self, out: &mut Vec<u8>, before: Option<usize>, after: Option<usize>, op: u8, origin: &Origin) {
         out.extend_from_slice(&self.opening);
-        self.object(out, before, 0..self.labels.len());
+        self.objects.write_row(out, before);
         out.extend_from_slice(b",\"after\":");
-        self.object(out, after, 0..self.labels.len());
-        self.describe_source(origin, op == b'r');
-        out.extend_from_slice(&self.source.1);
+        self.objects.write_row(out, after);
+        let now = (Origin { place: 0, ..*origin }, op);
+        let shared = |(origin, op): (Origin, u8)| (origin.time, origin.edge, op == b'r');
+        let last = self.last.replace(now);
+        if last.map(shared) != Some(shared(now)) {
+            self.begin_tail(origin, op == b'r');
+        }
+        if last != Some(now) {
+            self.end_tail(origin, op);
+        }
+        out.extend_from_slice(&self.tail);
+    }
+
+    fn end_tail(&mut self, origin: &Origin, op: u8) {
+        let out = &mut self.tail;
+        out.truncate(self.lsns_at);
         lsn(out, origin.change);
         out.extend_from_slice(b",\"commit_lsn\":");
         lsn(out, origin.commit);
@@ -208,11 +206,8 @@ impl<'a> Writer<'a> {
         out.extend_from_slice(self.closing.as_bytes());
     }
 
-    fn describe_source(&mut self, origin: &Origin, read: bool) {
-        let (known, out) = &mut self.source;
-        if known.replace((origin.time, origin.edge, read)) == *known {
-            return;
-        }
+    fn begin_tail(&mut self, origin: &Origin, read: bool) {
+        let out = &mut self.tail;
         out.clear();
         out.extend_from_slice(self.source_opening.as_bytes());
         integer(out, origin.time);
@@ -223,6 +218,7 @@ impl<'a> Writer<'a> {
         out.extend_from_slice(b",\"ts_ns\":");
         integer(out, origin.time.saturating_mul(1_000_000));
         out.extend_from_slice(self.table.as_bytes());
+        self.lsns_at = out.len();
     }
 }
 

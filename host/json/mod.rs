@@ -5,6 +5,7 @@ mod datum;
 pub mod decode;
 mod envelope;
 mod headers;
+mod object;
 mod read;
 mod value;
 

@@ -1,8 +1,8 @@
 //! One value as Debezium writes it, except that none is ever wrong or dropped.
 
-use super::datum::{Datum, Spelling, integer, text};
+use super::datum::Datum;
 use super::{BinaryMode, DecimalMode, Json, TimeMode};
-use crate::event::{Column, DataType, Packed, Value};
+use crate::event::{Column, DataType, Value};
 
 /// What a temporal value is written as.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,18 +23,6 @@ impl Json {
             (_, DataType::Time(..=3) | DataType::Timestamp(..=3)) => Unit::Millis,
             (_, DataType::Time(..=6) | DataType::Timestamp(..=6)) => Unit::Micros,
             _ => Unit::Nanos,
-        }
-    }
-
-    #[inline]
-    pub(super) fn write_cell(&self, out: &mut Vec<u8>, column: &Column, packed: &Packed, row: usize) {
-        let data_type = column.data_type;
-        if data_type == DataType::Text && packed.state(row) == 0 {
-            return text(out, packed.bytes(data_type, row));
-        }
-        match packed.get(data_type, row) {
-            Value::Int(number) => integer(out, number),
-            value => self.datum(column, value).write(out, Spelling::default()),
         }
     }
 

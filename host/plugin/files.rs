@@ -1,9 +1,10 @@
 //! Stands before the `wasi:filesystem` calls that take a path: hides the state folder, and says why a call is refused.
 
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 
 use tokio::sync::Mutex;
-use wasmtime::component::{Linker, Resource};
+use wasmtime::component::{Linker, Resource, WasmList};
 use wasmtime::{Result, StoreContextMut};
 use wasmtime_wasi::WasiView;
 use wasmtime_wasi::filesystem::WasiFilesystemView;
@@ -99,6 +100,16 @@ pub fn add_to_linker(linker: &mut Linker<Guest>) -> Result<()> {
         dir / path: following(how), to_dir / to: Use::Name);
     guard!(set_times_at(dir: Dir, how: PathFlags, path: String, read: NewTimestamp, written: NewTimestamp), true,
         dir / path: following(how));
+
+    // Straight from the plugin's memory. wasmtime-wasi would copy the bytes first.
+    types.func_wrap("[method]descriptor.write", |mut store: Store, (file, bytes, at): (Dir, WasmList<u8>, u64)| {
+        let file = match store.data_mut().ctx().table.get(&file)? {
+            Descriptor::File(file) if file.perms.write_not_permitted() => return Ok((Err(ErrorCode::NotPermitted),)),
+            Descriptor::File(file) => file.file.clone(),
+            Descriptor::Dir(_) => return Ok((Err(ErrorCode::BadDescriptor),)),
+        };
+        returned(file.write_at(bytes.as_le_slice(&store), at).map(|count| count as u64).map_err(Into::into))
+    })?;
 
     // A plugin that walks its folder must not stumble on one that it can't enter.
     types.func_wrap_async("[method]descriptor.read-directory", |mut store: Store, (dir,): (Dir,)| {

@@ -118,6 +118,10 @@ impl sql::HostConnection for Guest {
         Ok(connection.stream_rows(&statement, batch, &columns, &rows).await.map_err(Into::into))
     }
 
+    async fn defer_rows(&mut self, handle: Handle) -> Result<()> {
+        self.connections.get(&handle).map(Connection::defer_rows)
+    }
+
     async fn drop(&mut self, handle: Handle) -> Result<()> {
         self.connections.remove(&handle);
         Ok(())

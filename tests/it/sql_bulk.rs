@@ -110,11 +110,31 @@ fn rows_refused_in_the_middle_of_a_snapshot_become_the_only_dead_letters() {
     let own = "CREATE TABLE item (id int PRIMARY KEY, name text, qty int CHECK (qty > 0))";
     for (job, target) in each_target(&db, "item", own).iter().filter(|(_, target)| target.name == "postgres") {
         job.rewrite(&format!("scan.incremental.snapshot.chunk.size = 1000\n{}on-error = 'dead-letter'", target.sink()));
-        job.attempt(&[]).ok().says(&["a row of a snapshot was refused"]);
+        job.attempt(&[]).ok().says(&["a row of a bulk write was refused"]);
         let missing = "SELECT generate_series(1, 12000) EXCEPT SELECT id FROM item ORDER BY 1";
         assert_eq!(target.run(missing), ["7000", "9000", "11999"]);
         let letters = job.cli(&["dead-letters", "list", "p.toml"]).ok().says(&["7000", "9000", "11999"]);
         assert_eq!(letters.stdout.matches("the row with").count(), 3);
+    }
+}
+
+#[test]
+fn rows_that_mysql_refuses_after_the_sink_has_gone_on_become_the_only_dead_letters() {
+    let db = items(0);
+    for (job, target) in each_target(&db, "item", "").iter().filter(|(_, target)| target.name == "mysql") {
+        job.rewrite(&format!("{}on-error = 'dead-letter'", target.sink()));
+        job.catch_up();
+        target.run("ALTER TABLE item ADD CHECK (qty > 0)");
+        db.run(&format!(
+            "BEGIN TRAN INSERT item SELECT value, 'n', IIF(value IN (15000, 29999), -1, 1) FROM {} \
+             DELETE item WHERE id <= 100 COMMIT",
+            numbers(30_000)
+        ));
+        job.attempt(&[]).ok().says(&["a row of a bulk write was refused"]);
+        let found = "SELECT COUNT(*), MIN(id), SUM(id IN (15000, 29999)) FROM item";
+        assert_eq!(target.run(found), ["29898|101|0"]);
+        let letters = job.cli(&["dead-letters", "list", "p.toml"]).ok().says(&["15000", "29999"]);
+        assert_eq!(letters.stdout.matches("the row with").count(), 2);
     }
 }
 

@@ -126,6 +126,32 @@ fn unique_values_can_shift_and_swap_while_extra_columns_stay() {
 }
 
 #[test]
+fn row_that_keeps_its_unique_value_is_not_blamed_for_one_that_wants_it() {
+    let db =
+        Db::new("CREATE TABLE seat (id int PRIMARY KEY, place int, n int); INSERT seat VALUES (1, 1, 0)", &["seat"]);
+    let jobs = each_target(&db, "seat", "CREATE TABLE seat (id int PRIMARY KEY, place int UNIQUE, n int)");
+    all_hold(&jobs, "SELECT n FROM seat", &["0"]);
+    db.run("BEGIN TRAN INSERT seat VALUES (2, 1, 0) UPDATE seat SET n = 1 WHERE id = 1 COMMIT");
+    for (job, target) in &jobs {
+        job.attempt(&["sink.0.on-error=dead-letter"]).ok();
+        assert_eq!(target.run("SELECT id, n FROM seat"), ["1|1"]);
+        let letters = job.cli(&["dead-letters", "list", "p.toml"]).ok().says(&["the row with id = 2"]);
+        assert_eq!(letters.stdout.matches("the row with").count(), 1);
+    }
+}
+
+#[test]
+fn text_that_the_targets_column_pads_is_verified_without_the_padding() {
+    let db = items(2);
+    for (job, target) in each_target(&db, "item", "CREATE TABLE item (id int PRIMARY KEY, name char(30), qty int)") {
+        job.catch_up();
+        job.cli(&["verify", "p.toml"]).ok().says(&["2 rows, identical"]);
+        target.run("UPDATE item SET name = 'other' WHERE id = 1");
+        job.cli(&["verify", "p.toml"]).fails(1, &["1 changed"]);
+    }
+}
+
+#[test]
 fn resync_never_deletes_a_row_in_the_way_that_has_values_of_the_users() {
     let schema = format!(
         "CREATE TABLE seat (id int PRIMARY KEY, place int); INSERT seat SELECT value, value FROM {}",

@@ -58,6 +58,17 @@ async fn select(connection: &mut Connection, copy: &Copy) -> Result<String> {
         list.push(if widen { format!("{name} + 0e0") } else { name.clone() });
         names.push(name);
     }
+    for read in list.iter_mut().filter(|_| dialect == Dialect::Postgres) {
+        // As text, a char(n) is without the blanks that PostgreSQL pads it with.
+        let (query, mut is_padded) = (format!("SELECT pg_typeof((SELECT {read} FROM {from} LIMIT 0))"), false);
+        let mut note = |row: Row| {
+            is_padded = row[0].as_deref() == Some("character");
+            Ok(())
+        };
+        if connection.scan(&query, &mut note).await.is_ok() && is_padded {
+            *read += "::text";
+        }
+    }
     let mut own = String::from("1 = 1");
     for (part, at) in copy.owner_columns().into_iter().enumerate() {
         own += &format!(" AND {} IN (", names[at]);

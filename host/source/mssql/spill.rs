@@ -96,9 +96,9 @@ impl<T: Serialize + DeserializeOwned> Spool<T> {
 
     fn read(&self, offset: u64, size: usize) -> Result<T> {
         let mut file = self.file.as_ref().and_then(|path| File::open(path).ok()).context("a spill file has gone")?;
-        let mut bytes = vec![0; size];
+        let mut bytes = Vec::with_capacity(size);
         file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut bytes)?;
+        file.take(size as u64).read_to_end(&mut bytes)?;
         Ok(postcard::from_bytes(&bytes)?)
     }
 }

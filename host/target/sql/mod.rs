@@ -116,11 +116,25 @@ impl Connection {
             list.pop();
             list.push(')');
             if list.len() > STATEMENT_BYTES || index + 1 == rows.len() {
-                matched += self.run(&pieces.join(&list), &mut |_| Ok(())).await?;
+                matched += match self {
+                    #[cfg(feature = "mysql")]
+                    Connection::MySql(connection) if connection.defers() => {
+                        connection.defer(pieces.join(&list)).await.map(|()| 0)?
+                    }
+                    _ => self.run(&pieces.join(&list), &mut |_| Ok(())).await?,
+                };
                 list.clear();
             }
         }
         Ok(matched)
+    }
+
+    /// Until the next `run`, statements with rows are only queued, where the database gains by that.
+    pub fn defer_rows(&mut self) {
+        #[cfg(feature = "mysql")]
+        if let Connection::MySql(connection) = self {
+            connection.begin_deferring();
+        }
     }
 
     /// `pieces` are what comes before the list of an INSERT's rows, and after.
@@ -135,7 +149,7 @@ impl Connection {
         if let Connection::MySql(connection) = self
             && let Some(statement) = connection.prepare_bulk(&pieces, columns.len()).await?
         {
-            return connection.run_bulk(&statement, batch, &positions(batch, columns, rows)?, rows).await;
+            return connection.run_bulk(statement, batch, &positions(batch, columns, rows)?, rows).await;
         }
         self.execute_rows(&pieces, batch, columns, rows).await.map(drop)
     }

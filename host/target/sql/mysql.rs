@@ -1,8 +1,12 @@
 //! MySQL and MariaDB.
 
+use std::sync::Arc;
+
 use mysql_async::consts::ColumnType;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Error, OptsBuilder, SslOpts, Statement, Value};
+use mysql_async::{Conn, DriverError, Error, OptsBuilder, SslOpts, Value};
+use tokio::sync::{Mutex, mpsc};
+use tokio::task::JoinSet;
 
 use super::address::{Remote, Tls};
 use super::{Failure, Outcome, STATEMENT_BYTES, TextRow, literal};
@@ -10,10 +14,34 @@ use crate::event::{self, Batch};
 
 const BINARY_CHARSET: u16 = 63;
 const TOO_MANY_PREPARED: u16 = 1461;
+const MOST_DEFERRED: usize = 4;
 
 pub struct MySql {
-    connection: Conn,
+    connection: Arc<Mutex<Conn>>,
     largest_statement: usize,
+    has_bulk: bool,
+    deferred: Option<Deferred>,
+}
+
+/// A task that runs statements while the sink makes the next. It ends at the first that fails.
+struct Deferred {
+    queue: mpsc::Sender<Work>,
+    task: JoinSet<Outcome<()>>,
+}
+
+enum Work {
+    Plain(String),
+    Bulk(Arc<str>, Vec<Vec<Value>>),
+}
+
+impl Work {
+    async fn run(self, connection: &mut Conn) -> Outcome<()> {
+        match self {
+            Work::Plain(statement) => connection.query_drop(statement).await,
+            Work::Bulk(statement, rows) => connection.exec_batch(&*statement, rows).await,
+        }
+        .map_err(failure)
+    }
 }
 
 impl MySql {
@@ -41,15 +69,50 @@ impl MySql {
         .map_err(failure)?;
         let largest_statement =
             connection.query_first("SELECT @@max_allowed_packet").await.map_err(failure)?.unwrap_or(usize::MAX);
-        Ok(MySql { connection, largest_statement })
+        let has_bulk = has_sound_bulk(connection.server_version());
+        Ok(MySql { connection: Arc::new(Mutex::new(connection)), largest_statement, has_bulk, deferred: None })
     }
 
-    pub async fn run(
-        &mut self,
-        statement: &str,
-        each: &mut (dyn FnMut(TextRow) -> Outcome<()> + Send),
-    ) -> Outcome<u64> {
-        // The server would hang up, and the sink would try for ever.
+    pub fn defers(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    pub fn begin_deferring(&mut self) {
+        self.deferred.get_or_insert_with(|| {
+            let ((queue, mut waiting), mut task) = (mpsc::channel::<Work>(MOST_DEFERRED), JoinSet::new());
+            let connection = self.connection.clone();
+            task.spawn(async move {
+                let mut connection = connection.lock().await;
+                while let Some(work) = waiting.recv().await {
+                    work.run(&mut connection).await?;
+                }
+                Ok(())
+            });
+            Deferred { queue, task }
+        });
+    }
+
+    async fn end_deferring(&mut self) -> Outcome<()> {
+        let Some(Deferred { queue, mut task }) = self.deferred.take() else { return Ok(()) };
+        drop(queue);
+        task.join_next().await.and_then(Result::ok).unwrap_or_else(|| Err(Failure::transient("MySQL: interrupted")))
+    }
+
+    pub async fn defer(&mut self, statement: String) -> Outcome<()> {
+        self.require_room(&statement)?;
+        self.submit(Work::Plain(statement)).await
+    }
+
+    async fn submit(&mut self, work: Work) -> Outcome<()> {
+        match &self.deferred {
+            None => work.run(&mut *self.connection.lock().await).await,
+            Some(deferred) if deferred.queue.send(work).await.is_ok() => Ok(()),
+            Some(_) => self.end_deferring().await,
+        }
+    }
+
+    /// The server would hang up, and the sink would try for ever.
+    fn require_room(&self, statement: &str) -> Outcome<()> {
         if statement.len() + 16 > self.largest_statement {
             let most = self.largest_statement;
             return Err(Failure::rejected(format!(
@@ -57,7 +120,18 @@ impl MySql {
                 statement.len()
             )));
         }
-        let mut result = self.connection.query_iter(statement).await.map_err(failure)?;
+        Ok(())
+    }
+
+    pub async fn run(
+        &mut self,
+        statement: &str,
+        each: &mut (dyn FnMut(TextRow) -> Outcome<()> + Send),
+    ) -> Outcome<u64> {
+        self.end_deferring().await?;
+        self.require_room(statement)?;
+        let mut connection = self.connection.lock().await;
+        let mut result = connection.query_iter(statement).await.map_err(failure)?;
         while let Some(row) = result.next().await.map_err(failure)? {
             let columns = row.columns();
             let text = |(value, column): (Value, &mysql_async::Column)| {
@@ -77,19 +151,20 @@ impl MySql {
     }
 
     /// None where the rows are to go as text.
-    pub async fn prepare_bulk(&mut self, pieces: &[String; 2], columns: usize) -> Outcome<Option<Statement>> {
-        if !has_sound_bulk(self.connection.server_version()) {
-            return Ok(None);
+    pub async fn prepare_bulk(&mut self, pieces: &[String; 2], columns: usize) -> Outcome<Option<Arc<str>>> {
+        let statement: Arc<str> = pieces.join(&format!("({})", vec!["?"; columns].join(","))).into();
+        if !self.has_bulk || self.defers() {
+            return Ok(self.has_bulk.then_some(statement));
         }
-        match self.connection.prep(pieces.join(&format!("({})", vec!["?"; columns].join(",")))).await {
+        match self.connection.lock().await.prep(&*statement).await {
             Err(Error::Server(refusal)) if refusal.code == TOO_MANY_PREPARED => Ok(None),
-            prepared => prepared.map(Some).map_err(failure),
+            prepared => prepared.map(|_| Some(statement)).map_err(failure),
         }
     }
 
     pub async fn run_bulk(
         &mut self,
-        statement: &Statement,
+        statement: Arc<str>,
         batch: &Batch,
         columns: &[usize],
         rows: &[u32],
@@ -108,13 +183,13 @@ impl MySql {
             }
             let size: usize = values.iter().map(|value| value.bin_len() as usize + 1).sum();
             if bytes + size > most && !waiting.is_empty() {
-                self.connection.exec_batch(statement, std::mem::take(&mut waiting)).await.map_err(failure)?;
+                self.submit(Work::Bulk(statement.clone(), std::mem::take(&mut waiting))).await?;
                 bytes = 0;
             }
             waiting.push(values);
             bytes += size;
         }
-        self.connection.exec_batch(statement, waiting).await.map_err(failure)
+        self.submit(Work::Bulk(statement, waiting)).await
     }
 }
 
@@ -145,6 +220,8 @@ fn failure(error: Error) -> Failure {
     match &error {
         Error::Server(server) => match (server.code, server.state.get(..2).unwrap_or("")) {
             (1118 | 1153 | 1265 | 1364 | 1366 | 3819, _) | (_, "22" | "23") => Failure::rejected(message),
+            // Met only while deferring, and the rows can go as text once that has ended.
+            (TOO_MANY_PREPARED, _) => Failure::rejected(message),
             // Text that a column's character set has no place for.
             (1267 | 1270 | 1271 | 1300 | 1977 | 3854 | 3988, _) => Failure::rejected(message),
             // A full disk, shutdown, lock timeouts, read-only mode during a failover, and a killed connection.

@@ -126,6 +126,16 @@ fn parse_offset(text: &str) -> Option<i16> {
     Some(if text.starts_with('-') { -minutes } else { minutes })
 }
 
+#[inline]
+pub(crate) fn uuid_text(bytes: [u8; 16]) -> [u8; 36] {
+    const HEX: &[u8; 16] = b"0123456789ABCDEF";
+    let mut text = [b'-'; 36];
+    for (at, byte) in [0, 2, 4, 6, 9, 11, 14, 16, 19, 21, 24, 26, 28, 30, 32, 34].into_iter().zip(bytes) {
+        (text[at], text[at + 1]) = (HEX[usize::from(byte >> 4)], HEX[usize::from(byte & 15)]);
+    }
+    text
+}
+
 /// Builds short text without the cost of `write!`, which would dominate JSON output.
 struct Ascii {
     bytes: [u8; 48],
@@ -193,15 +203,7 @@ impl fmt::Display for Value<'_> {
                 let (sign, size) = (if units < 0 { "-" } else { "" }, units.unsigned_abs());
                 return write!(f, "{sign}{}.{:02$}", size / one, size % one, usize::from(scale));
             }
-            Value::Uuid(bytes) => {
-                for (at, byte) in bytes.into_iter().enumerate() {
-                    if matches!(at, 4 | 6 | 8 | 10) {
-                        out.push(b'-');
-                    }
-                    const HEX: &[u8; 16] = b"0123456789ABCDEF";
-                    out.push(HEX[usize::from(byte >> 4)]).push(HEX[usize::from(byte & 15)]);
-                }
-            }
+            Value::Uuid(bytes) => return f.write_str(std::str::from_utf8(&uuid_text(bytes)).map_err(|_| fmt::Error)?),
             Value::Date(days) => _ = out.date(days.into()),
             Value::Time(nanos) => _ = out.time(nanos / SECOND, nanos % SECOND),
             Value::Timestamp { seconds, nanos } => _ = out.timestamp(seconds, nanos),

@@ -199,11 +199,9 @@ impl RowWriter for Cells {
 
     fn write_string(&mut self, _: usize, bytes: Cow<'_, [u8]>, encoding: EncodingType) {
         // Every code page of SQL Server agrees with ASCII.
-        if encoding != EncodingType::Utf16
-            && bytes.is_ascii()
-            && let Ok(text) = str::from_utf8(&bytes)
-        {
-            return self.row.push_text(text.into());
+        if encoding != EncodingType::Utf16 && bytes.is_ascii() {
+            // SAFETY: ASCII is UTF-8.
+            return self.row.push_text(unsafe { str::from_utf8_unchecked(&bytes) }.into());
         }
         let Some(encoding) = encoding.resolved_encoding() else {
             return self.unreadable = Some("characters in no known code page");

@@ -10,6 +10,7 @@ use crate::database::{Database, Dialect, list};
 /// Marks the tables that this sink created, whose types and keys it may change.
 pub const OURS: &str = "Created by lsnpipe";
 
+#[derive(Clone)]
 pub struct Existing {
     pub location: Location,
     /// Quoted.
@@ -27,6 +28,7 @@ pub struct Existing {
     pub foreign_keys: bool,
 }
 
+#[derive(Clone)]
 pub struct ExistingColumn {
     pub name: String,
     /// For a domain, its base type.
@@ -45,6 +47,7 @@ pub struct ExistingColumn {
     pub automatic: bool,
 }
 
+#[derive(Clone)]
 pub struct Index {
     pub name: String,
     /// Empty text stands for an expression.
@@ -75,6 +78,14 @@ pub fn describe(database: &Database, location: &Location) -> Result<Option<Exist
 
 pub fn own_table(name: &str) -> Location {
     Location { schema: None, table: name.into() }
+}
+
+/// Costs PostgreSQL a tenth of what `describe` does.
+pub fn has_own_table(database: &Database, name: &str) -> Result<bool> {
+    Ok(match database.dialect {
+        Dialect::Postgres => database.scalar(&format!("SELECT to_regclass({})", database.text(name)?))?.is_some(),
+        _ => describe(database, &own_table(name))?.is_some(),
+    })
 }
 
 fn describe_exactly(database: &Database, location: &Location) -> Result<Option<Existing>> {
@@ -220,20 +231,30 @@ pub fn fingerprint(database: &Database, table: &Existing, lock: bool) -> Result<
             } else {
                 String::new()
             };
-            let versions = |catalog: &str, column: &str| {
-                format!("ARRAY(SELECT xmin::text FROM {catalog} WHERE {column} = c.oid ORDER BY 1)")
-            };
-            let query = format!(
-                "{lock}SELECT c.oid, relrowsecurity, relhasrules, {}, {}, {} FROM pg_class c WHERE c.oid = to_regclass({})",
-                versions("pg_attribute", "attrelid"),
-                versions("pg_index", "indrelid"),
-                versions("pg_trigger", "tgrelid"),
-                database.text(name)?
-            );
-            database.rows(&query)?.concat().join(" ")
+            postgres_fingerprint(database, name, &lock)?
         }
         Dialect::Sqlite => database.scalar("PRAGMA schema_version")?.unwrap_or_default(),
     })
+}
+
+/// The same of a table that need not exist, where the database can give that.
+pub fn early_fingerprint(database: &Database, location: &Location) -> Result<Option<String>> {
+    let take = || postgres_fingerprint(database, &database.qualify(location), "");
+    (database.dialect == Dialect::Postgres).then(take).transpose()
+}
+
+fn postgres_fingerprint(database: &Database, name: &str, lock: &str) -> Result<String> {
+    let versions = |catalog: &str, column: &str| {
+        format!("ARRAY(SELECT xmin::text FROM {catalog} WHERE {column} = c.oid ORDER BY 1)")
+    };
+    let query = format!(
+        "{lock}SELECT c.oid, relrowsecurity, relhasrules, {}, {}, {} FROM pg_class c WHERE c.oid = to_regclass({})",
+        versions("pg_attribute", "attrelid"),
+        versions("pg_index", "indrelid"),
+        versions("pg_trigger", "tgrelid"),
+        database.text(name)?
+    );
+    Ok(database.rows(&query)?.concat().join(" "))
 }
 
 /// Every table that the sink could be writing, as its `Location` prints.

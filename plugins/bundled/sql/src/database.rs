@@ -136,6 +136,10 @@ impl Database {
         self.streams.send(&self.connection, stream, batch, columns, rows)
     }
 
+    pub fn defer(&self, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.streams.defer(&self.connection, write)
+    }
+
     pub fn execute(&self, statement: &str) -> Result<u64> {
         self.connection()?.execute(statement)
     }

@@ -12,7 +12,7 @@ use crate::target::Target;
 /// Longer lists make MariaDB give up on the index.
 const KEYS_A_STATEMENT: usize = 900;
 /// COPY and a prepared statement take more round trips than a plain INSERT.
-const LEAST_IN_BULK: usize = 32;
+pub const LEAST_IN_BULK: usize = 32;
 
 pub struct Input<'a> {
     pub database: &'a Database,

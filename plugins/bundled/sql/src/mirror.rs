@@ -9,9 +9,9 @@ use std::collections::HashSet;
 use lsnpipe_plugin::{Failure, Kind, Result};
 
 use crate::config::{DELETED, Mode};
-use crate::database::{Dialect, joined, list};
+use crate::database::{Database, Dialect, joined, list};
 use crate::fit::puts;
-use crate::input::{Change, Input, by_input};
+use crate::input::{Change, Input, LEAST_IN_BULK, by_input};
 use crate::parking::Parking;
 use crate::staging;
 use crate::stream::Stream;
@@ -36,19 +36,8 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     }
     let reads = changes.iter().all(|change| change.kind() == Kind::Read);
     let in_place = !parking.holds_rows_of(target);
-    if reads && in_place && database.streams.allowed && streamed(&by_input(changes.iter().copied()))? {
+    if reads && in_place && loaded(&by_input(changes.iter().copied()))? {
         return Ok(());
-    }
-    // A snapshot's rows are probably new, and the table's own key refuses any that isn't.
-    if reads && in_place && target.fresh.get() {
-        let all = by_input(changes.iter().copied());
-        if all.iter().all(|(input, rows)| input.target.unique_key && input.has_whole_keys(rows)) {
-            if database.attempt(|| bulk(Method::Insert, &all, &[]))?.is_ok() {
-                target.loading.set(true);
-                return Ok(());
-            }
-            target.fresh.set(false);
-        }
     }
     let (written, removed) = fold(&changes);
     let (written, removed) = (by_input(written), by_input(removed));
@@ -62,11 +51,40 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     // NULL matches nothing in a list of keys, and conflicts with nothing.
     let in_bulk = in_place && all(&|input, rows| input.has_whole_keys(rows));
     for (method, _) in methods.into_iter().filter(|(_, possible)| in_bulk && *possible) {
-        if database.attempt(|| bulk(method, &written, &removed))?.is_ok() {
+        let write = || bulk(method, &written, &removed);
+        if method == Method::Upsert && target.flowing.get() && may_defer(database) {
+            return database.defer(write);
+        }
+        if database.attempt(write)?.is_ok() {
+            target.flowing.set(method == Method::Upsert && changes.len() >= LEAST_IN_BULK);
             return Ok(());
         }
     }
     changes.iter().try_for_each(|change| one(change, parking).map_err(|failure| change.blame(failure)))
+}
+
+fn may_defer(database: &Database) -> bool {
+    database.dialect == Dialect::MySql && database.streams.allowed
+}
+
+/// Says whether the rows of a snapshot could go in with no search for those that they replace.
+fn loaded(all: &[(&Input, Vec<u32>)]) -> Result<bool> {
+    let Input { database, target, .. } = all[0].0;
+    if database.streams.allowed && streamed(all)? {
+        return Ok(true);
+    }
+    // They are probably new, and the table's own key refuses any that isn't.
+    if !target.fresh.get() || !all.iter().all(|(input, rows)| input.target.unique_key && input.has_whole_keys(rows)) {
+        return Ok(false);
+    }
+    let write = || bulk(Method::Insert, all, &[]);
+    if target.loading.get() && may_defer(database) {
+        return database.defer(write).map(|()| true);
+    }
+    let is_fresh = database.attempt(write)?.is_ok();
+    target.fresh.set(is_fresh);
+    target.loading.set(is_fresh);
+    Ok(is_fresh)
 }
 
 /// Says whether the rows of a snapshot could take PostgreSQL's fastest way.

@@ -49,12 +49,16 @@ impl Parking {
     pub fn making_room(&mut self, change: &Change, write: impl Fn(&Self) -> Result<()>) -> Result<()> {
         let Input { database, target, .. } = change.input;
         let event = format!("{}-{:08x}", self.delivery.0, self.delivery.1[change.place]);
-        let in_the_way = match self.refused.as_ref().is_some_and(|refused| !refused.contains(&event)) {
-            true if !target.other_key => in_the_way(change)?,
-            _ => None,
+        let claims = match self.refused.as_ref().is_some_and(|refused| !refused.contains(&event)) {
+            true if !target.other_key => claims(change)?,
+            _ => Vec::new(),
         };
-        let Some(in_the_way) = in_the_way else { return write(self).and_then(|()| self.recount(change)) };
+        if claims.is_empty() {
+            return write(self).and_then(|()| self.recount(change));
+        }
         let Err(failure) = database.attempt(|| write(self))? else { return self.recount(change) };
+        let key = change.by_key()?;
+        let in_the_way = format!("{} AND {key} IS NOT TRUE", joined(claims.clone(), "OR"));
         if database.attempt(|| database.any(target.name(), &in_the_way))? != Ok(true) {
             return Err(failure);
         }
@@ -64,7 +68,10 @@ impl Parking {
             self.lots.insert(target.name().into(), Lot::create(database, target).map_err(refused)?);
         }
         let (lot, table) = (&self.lots[target.name()], target.name());
-        let (columns, event) = (list(&lot.columns), database.text(&event)?);
+        // A moved row that only takes back the values it had is not to blame. The event that moved it is.
+        let moved_by =
+            database.scalar(&format!("SELECT {CAUSE} FROM {} WHERE {key} AND {}", lot.name, joined(claims, "AND")))?;
+        let (columns, event) = (list(&lot.columns), database.text(&moved_by.unwrap_or(event))?);
         database.execute(&format!(
             "INSERT INTO {} ({columns}, {CAUSE}) SELECT {columns}, {event} FROM {table} WHERE {in_the_way}",
             lot.name
@@ -139,8 +146,8 @@ impl Parking {
     }
 }
 
-/// The other rows that a unique index would take for this one.
-fn in_the_way(change: &Change) -> Result<Option<String>> {
+/// For each unique index, the rows that it would take for this one.
+fn claims(change: &Change) -> Result<Vec<String>> {
     let Input { database, target, .. } = change.input;
     let position = |name: &String| target.columns.iter().position(|column| column.field.name == *name);
     let mut conflicts = Vec::new();
@@ -152,8 +159,7 @@ fn in_the_way(change: &Change) -> Result<Option<String>> {
             conflicts.push(joined(alike.collect::<Result<Vec<_>>>()?, "AND"));
         }
     }
-    let key = change.by_key()?;
-    Ok((!conflicts.is_empty()).then(|| format!("{} AND {key} IS NOT TRUE", joined(conflicts, "OR"))))
+    Ok(conflicts)
 }
 
 impl Lot {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use lsnpipe_plugin::{Failure, FailureKind, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{describe, own_table};
+use crate::catalog::has_own_table;
 use crate::database::{Database, Dialect};
 
 const RECEIPTS: (&str, &str) = ("lsnpipe_receipts", "name varchar(255) PRIMARY KEY, receipt varchar(255) NOT NULL");
@@ -78,7 +78,7 @@ fn creation(database: &Database, (name, columns): (&str, &str)) -> Result<Vec<St
         }
         _ => (columns.into(), ""),
     };
-    let missing = describe(database, &own_table(name))?.is_none();
+    let missing = !has_own_table(database, name)?;
     Ok(Vec::from_iter(missing.then(|| format!("CREATE TABLE {name} ({columns}){options}"))))
 }
 
@@ -88,7 +88,7 @@ fn create(database: &Database, table: (&str, &str)) -> Result<()> {
 
 /// Reads a sink's receipt, and changes nothing.
 pub fn peek(database: &Database, name: &str) -> Result<Option<String>> {
-    if describe(database, &own_table(RECEIPTS.0))?.is_none() {
+    if !has_own_table(database, RECEIPTS.0)? {
         return Ok(None);
     }
     let receipt =

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use lsnpipe_plugin::{Batch, Failure, FailureKind, Result};
 
-use crate::catalog::{describe, own_table};
+use crate::catalog::{describe, has_own_table};
 use crate::config::{Config, Location, Mode};
 use crate::database::{Database, again};
 use crate::registry::{Registry, TABLES};
@@ -55,8 +55,8 @@ fn noted(database: &Database, name: &str) -> Result<HashSet<String>> {
 
 /// The tables that another sink has made anew since this one wrote them.
 pub fn losses(database: &Database, name: &str) -> Result<HashSet<String>> {
-    let is_readable = describe(database, &own_table(TABLES.0))?.is_some()
-        && database.permits("SELECT 1 FROM lsnpipe_tables WHERE 1 = 0")?;
+    let is_readable =
+        has_own_table(database, TABLES.0)? && database.permits("SELECT 1 FROM lsnpipe_tables WHERE 1 = 0")?;
     if is_readable { noted(database, name) } else { Ok(HashSet::new()) }
 }
 

@@ -1,6 +1,7 @@
-//! A COPY that stays open from one batch to the next, so that PostgreSQL never waits for the sink.
+//! Writes that go on from one batch to the next, so that the database never waits for the sink: an open COPY in
+//! PostgreSQL, and deferred statements in MySQL.
 //!
-//! No savepoint guards it and its failure names no row. The transaction is then delivered again, batch by batch.
+//! No savepoint guards them and a failure names no row. The transaction is then delivered again, batch by batch.
 
 use std::cell::{Cell, RefCell};
 
@@ -31,6 +32,8 @@ pub struct Streams {
     refused: Cell<bool>,
     /// With how many rows it has had.
     open: RefCell<Option<(Stream, usize)>>,
+    has_deferred: Cell<bool>,
+    is_deferring: Cell<bool>,
 }
 
 impl Streams {
@@ -60,8 +63,22 @@ impl Streams {
         Ok(())
     }
 
+    /// `write` must not depend on how many rows its statements match.
+    pub fn defer(&self, connection: &Connection, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        connection.defer_rows();
+        self.has_deferred.set(true);
+        self.is_deferring.set(true);
+        let written = write();
+        self.is_deferring.set(false);
+        // Whatever is still queued must not fail the rollback.
+        self.checked(written).or_else(|failure| self.end(connection).and(Err(failure)))
+    }
+
     /// Comes before any other statement, so that the stream's failure is not taken for that one's.
     pub fn end(&self, connection: &Connection) -> Result<()> {
+        if !self.is_deferring.get() && self.has_deferred.take() {
+            return self.checked(connection.execute("DO 0"));
+        }
         let Some((stream, _)) = self.open.take() else { return Ok(()) };
         self.checked(connection.execute(stream.after.as_deref().unwrap_or("SELECT 1")))
     }
@@ -70,7 +87,7 @@ impl Streams {
         match outcome {
             Err(failure) if failure.kind == FailureKind::Rejected => {
                 self.refused.set(true);
-                Err(again("a row of a snapshot was refused"))
+                Err(again("a row of a bulk write was refused"))
             }
             outcome => outcome.map(drop),
         }

@@ -154,6 +154,7 @@ impl Tables {
         source: &str,
     ) -> Result<Route> {
         let layout = Layout::new(database.dialect, config, table)?;
+        let early = catalog::early_fingerprint(database, &layout.location)?;
         let (location, before) = (&layout.location, describe(database, &layout.location)?);
         let lower = Location { table: location.table.to_lowercase(), ..location.clone() };
         if before.is_none() && [location, &lower].iter().any(|location| self.seen.contains(&location.to_string())) {
@@ -166,10 +167,14 @@ impl Tables {
         }
         database.define_racing(&statements, replan)?;
         // Taken before the description that it vouches for.
-        let created = if before.is_none() { describe(database, location)? } else { None };
-        let found = before.as_ref().or(created.as_ref()).ok_or_else(|| vanished(location))?;
-        let mut print = fingerprint(database, found, false)?;
-        let existing = describe(database, location)?.ok_or_else(|| vanished(location))?;
+        let (mut print, existing) = match (early.filter(|print| !print.is_empty()), &before) {
+            (Some(print), Some(before)) if statements.is_empty() => (print, before.clone()),
+            _ => {
+                let created = if before.is_none() { describe(database, location)? } else { None };
+                let found = before.as_ref().or(created.as_ref()).ok_or_else(|| vanished(location))?;
+                (fingerprint(database, found, false)?, describe(database, location)?.ok_or_else(|| vanished(location))?)
+            }
+        };
         let id = existing.location.to_string();
         self.seen.insert(id.clone());
         catalog::suspend_foreign_keys(database, &existing)?;

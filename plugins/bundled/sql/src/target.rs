@@ -30,6 +30,8 @@ pub struct Target {
     pub fresh: Cell<bool>,
     /// Whether it has taken some as new, so that the rest probably are.
     pub loading: Cell<bool>,
+    /// Whether it has taken a large upsert, so that it will probably take the next.
+    pub flowing: Cell<bool>,
     /// The table in which a resync notes the keys that are written. Quoted.
     pub notes: Option<String>,
     /// Whether the sink created it with another key than the source's present one.
@@ -107,6 +109,7 @@ impl Target {
             replaces,
             fresh: Cell::new(true),
             loading: Cell::new(false),
+            flowing: Cell::new(false),
             notes: None,
             other_key: false,
         })
