@@ -95,7 +95,7 @@ pub fn read(section: &mut Section, base: &Path, label: &str) -> Result<(Options,
     let poll_interval = poll_interval.unwrap_or(Duration::from_millis(100));
     let options = Options {
         pool: None,
-        spill_bytes: 8 << 20,
+        spill_bytes: 4 << 20,
         snapshot_new_tables: section
             .flag("scan.newly-added-table.enabled")?
             .unwrap_or(matches!(startup, Startup::Initial | Startup::Snapshot)),

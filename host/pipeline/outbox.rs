@@ -12,7 +12,7 @@ use super::ledger::{Fingerprint, Proofs};
 use crate::event::{Batch, Entry, Lsn};
 use crate::store::{Indexed, Position, Positions, Progress, Receipt, Store, Stored};
 
-const CACHE_BYTES: usize = 6 << 20;
+const CACHE_BYTES: usize = 5 << 20;
 /// Windows that are already waiting share a commit, up to this much.
 const COMMIT_BYTES: u64 = 4 << 20;
 

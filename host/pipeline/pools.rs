@@ -115,12 +115,8 @@ impl Turn {
 
 /// The allocator keeps freed memory for each thread, and one that then sleeps would never give it back.
 pub fn release_threads_memory() {
-    use mimalloc as _;
-    unsafe extern "C" {
-        fn mi_collect(force: bool);
-    }
     // SAFETY: it touches only memory that has been freed, and does nothing for a thread that has allocated none.
-    unsafe { mi_collect(true) }
+    unsafe { libmimalloc_sys::mi_collect(true) }
 }
 
 impl Pipeline {

@@ -1,11 +1,11 @@
-"""Many databases in one host, as in examples/pipelines/tenants.toml: what they cost to load, and to leave idle."""
+"""Many databases in one host, as in examples/pipelines/tenants.toml: what they cost to load, idle and take over."""
 
 import os
 import shutil
 import time
 from pathlib import Path
 
-from rig import Server, admin, cpu_of, enable, heading, host, row, sqlsim, wait_for
+from rig import LSNPIPE, Server, admin, cpu_of, enable, heading, host, row, sqlsim, started, wait_for
 
 TABLES, ROWS = 10, 100
 COUNTS = [int(count) for count in os.environ.get("BENCHMARK_DATABASES", "20,100,200").split(",")]
@@ -33,7 +33,8 @@ def write_pipeline(server: Server) -> None:
     name = f"run{time.time_ns()}"
     target = os.environ.get("LSNPIPE_TEST_POSTGRES", f"sqlite://{name}.db")
     Path("p.toml").write_text(
-        f"name = '{name}'\n[source]\nhostname = '127.0.0.1'\nport = {server.port}\nusername = 'sa'\n"
+        f"name = '{name}'\nstandby.database = 'shop'\n"
+        f"[source]\nhostname = '127.0.0.1'\nport = {server.port}\nusername = 'sa'\n"
         "password = 'Password!'\nencrypt = false\ndatabase-pattern = 'tenant_\\d+'\ntable-pattern = 'dbo.t\\d+'\n"
         "[[plugin]]\nuse = 'metadata'\nconfig.named = { tenant = 'database_name' }\n"
         "[[plugin]]\nuse = 'columns'\nconfig.key = ['tenant', 'id']\n"
@@ -45,30 +46,51 @@ def megabytes(pid: int, field: str) -> int:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 // 10**6
 
 
-def seconds_until_delivered(events: int) -> float:
+def seconds_until_delivered(count: int, events: int, folder: str = "p.state") -> float:
     def is_delivered() -> bool:
-        time.sleep(0.5)
-        return sum(sink["events"] for sink in admin("/status")["sinks"]) >= events
+        # An answer costs more with each database, and must not take an ever larger share of the machine.
+        time.sleep(max(0.2, count / 100))
+        return sum(sink["events"] for sink in admin("/status", folder=folder)["sinks"]) >= events
 
     began = time.monotonic()
     wait_for(is_delivered)
     return time.monotonic() - began
 
 
+def change_each(server: Server, count: int) -> None:
+    for number in range(count):
+        server.cursor.execute(f"USE tenant_{number}; UPDATE t0 SET qty = qty - 1 WHERE id = 0")
+
+
+def takeover(server: Server, count: int) -> float:
+    """From the death of a host until a standby with an empty folder has delivered a change of every database."""
+    command = [LSNPIPE, "run", "p.toml", "--standby", "--log-level", "error"]
+    Path("p.state").rename("first.state")
+    Path("first.state/admin-address").unlink()
+    with started([*command, "--set", "state-dir=first.state"]):
+        change_each(server, count)
+        seconds_until_delivered(count, count, "first.state")
+    shutil.rmtree("first.state")
+    with started(command):
+        change_each(server, count)
+        return seconds_until_delivered(count, count)
+
+
 def databases() -> None:
-    heading("Databases", "Snapshot, s", "Idle, % of a core", "Idle MB", "A change in each, s", "Peak MB")
+    measures = "Snapshot, s", "Its CPU, s", "Idle, % of a core", "Idle MB", "Peak MB", "A change in each, s"
+    heading("Databases", *measures, "Takeover, s")
     for count in COUNTS:
         with sqlsim([batch for number in range(count) for batch in tenant(number)], capture_ms=1000) as server:
             write_pipeline(server)
             with host() as process:
-                loading = seconds_until_delivered(count * TABLES * ROWS)
+                loading, cpu = seconds_until_delivered(count, count * TABLES * ROWS), cpu_of(process.pid)
                 time.sleep(SETTLING_SECONDS)
                 before = cpu_of(process.pid)
                 time.sleep(IDLE_SECONDS)
                 idle, resting = (cpu_of(process.pid) - before) / IDLE_SECONDS, megabytes(process.pid, "VmRSS")
-                for number in range(count):
-                    server.cursor.execute(f"USE tenant_{number}; UPDATE t0 SET qty = -1 WHERE id = 0")
-                changing = seconds_until_delivered(count * (TABLES * ROWS + 1))
+                change_each(server, count)
+                changing = seconds_until_delivered(count, count * (TABLES * ROWS + 1))
                 assert admin("/status")["sinks"][0]["events"] == count * (TABLES * ROWS + 1)
                 peak = megabytes(process.pid, "VmHWM")
-                row(count, f"{loading:.0f}", f"{idle * 100:.1f}", resting, f"{changing:.1f}", peak)
+            figures = f"{loading:.0f}", f"{cpu:.1f}", f"{idle * 100:.1f}", resting, peak, f"{changing:.1f}"
+            row(count, *figures, f"{takeover(server, count):.0f}")

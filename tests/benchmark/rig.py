@@ -105,8 +105,8 @@ def host(**options):
     return started([LSNPIPE, "run", "p.toml", "--log-level", "error"], **options)
 
 
-def admin(route, body=None):
-    state = Path("p.state")
+def admin(route, body=None, folder="p.state"):
+    state = Path(folder)
     wait_for((state / "admin-address").exists)
     headers = {"authorization": f"Bearer {(state / 'admin-token').read_text()}", "content-type": "application/json"}
     url = f"http://{(state / 'admin-address').read_text()}{route}"

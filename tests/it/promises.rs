@@ -2,9 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer};
 use sha2::{Digest, Sha256};
 
+use crate::kafka::Kafka;
 use crate::support::*;
+use crate::types::extremes_table;
+use crate::workers::worker;
 
 const RELEASES: [u32; 2] = [1, 2];
 
@@ -209,6 +214,64 @@ fn second_releases_ledger_receipts_and_backup_carry_on_with_its_sinks_and_with_t
     }
 }
 
+fn by_pattern(db: &Db, sql: &str, parquet: &str) -> Job {
+    let mut job = Job::new(db, "item", "");
+    job.source = job.source.replace("database-name", "database-pattern");
+    job.rewrite(&format!(
+        "{KEYED_BY_DATABASE}[[sink]]\nuse = '{sql}'\nallow.sql = 'sqlite://copy.db'\n\
+         [[sink]]\nuse = '{parquet}'\nallow.objects = 'lake'"
+    ));
+    job
+}
+
+/// Three rows of the one database that the pattern matched had gone to both targets.
+#[test]
+fn second_releases_units_and_lake_carry_on_with_its_sinks_and_with_these() {
+    for (sql, parquet) in [(fixture_of(2, "sql.wasm"), fixture_of(2, "parquet.wasm")), ("sql".into(), "parquet".into())]
+    {
+        let db =
+            Db::simulated(&format!("{ITEMS}; INSERT item SELECT value, 'n', 0 FROM {}", numbers(3)), &["item"], |_| {});
+        let job = by_pattern(&db, &sql, &parquet);
+        drop(unpack(&job, "units"));
+        adopt(&db, rusqlite::Connection::open(job.path("p.state/units/shop/state.db")).unwrap());
+        db.run("DELETE item WHERE id = 1; INSERT item VALUES (4, 'n4', 4)");
+        job.catch_up();
+        assert_eq!(Target::sqlite(&job).run("SELECT tenant, id FROM item ORDER BY id"), ["shop|2", "shop|3", "shop|4"]);
+        let logged = job.parquet_files("lake/shop/dbo.item").iter().flat_map(|file| parquet_rows(file)).collect();
+        let mut logged = operations(&in_sequence(logged));
+        logged[..3].sort();
+        assert_eq!(logged, ["read 1", "read 2", "read 3", "delete 1", "insert 4"]);
+    }
+}
+
+#[test]
+fn second_releases_iceberg_sink_still_reaches_for_its_catalog() {
+    let (sink, port) = (fixture_of(2, "iceberg.wasm"), closed_port());
+    let rest = format!("[[sink]]\nuse = '{sink}'\nallow = {{ objects = 'lake', catalog = 'http://127.0.0.1:{port}' }}");
+    Job::new(&items(1), "item", &rest).cli(&["check", "p.toml"]).fails(1, &["Connection refused"]);
+}
+
+/// The messages are the snapshot of the table of extreme values, with `type-headers`.
+#[test]
+fn second_releases_topic_is_read_back_with_every_type() {
+    let (kafka, db) = (Kafka::start(), Db::new(&extremes_table(), &["extremes"]));
+    let direct = Job::new(&db, "extremes", LITE);
+    direct.catch_up();
+    let topic = format!("{}.extremes", kafka.prefix);
+    kafka.create(&topic, 1);
+    let producer = Debezium::new(&kafka.brokers, &topic).producer;
+    for message in json_lines(&std::fs::read_to_string(fixture_of(2, "topic.jsonl")).unwrap()) {
+        let [key, value, table] = ["key", "value", "lsnpipe.table"].map(|part| message[part].as_str().unwrap());
+        let headers = OwnedHeaders::new().insert(Header { key: "lsnpipe.table", value: Some(table) });
+        producer.send(BaseRecord::to(&topic).key(key).payload(value).headers(headers)).unwrap();
+    }
+    producer.flush(std::time::Duration::from_secs(60)).unwrap();
+    let job = worker(&kafka, LITE);
+    job.catch_up();
+    let rows = |job| Target::sqlite(job).run("SELECT * FROM extremes ORDER BY id");
+    assert_eq!((rows(&job).len(), rows(&job)), (2, rows(&direct)));
+}
+
 #[test]
 fn newer_state_file_is_refused_untouched() {
     let job = Job::new(&items(0), "item", "");
@@ -255,9 +318,10 @@ fn loads(job: &Job, file: &str, label: &str) {
 
 #[test]
 fn released_pipeline_with_every_key_still_loads() {
-    RELEASES
-        .into_iter()
-        .for_each(|release| loads(&Job::offline(), &fixture_of(release, "every-key.toml"), "every key"));
+    for (release, name) in [(1, ""), (2, ""), (2, "-databases"), (2, "-worker")] {
+        let file = fixture_of(release, &format!("every-key{name}.toml"));
+        loads(&Job::offline(), &file, &file);
+    }
 }
 
 #[test]

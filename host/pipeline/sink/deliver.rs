@@ -19,8 +19,9 @@ use crate::pipeline::{lease, now_ms};
 use crate::plugin::{Delivery, Fault, FaultKind, Resume};
 use crate::store::{DeadLetter, Positions, Progress, Receipt, Store, Stored};
 
-/// A sink that is behind commits about this often.
-const COMMIT_EVERY: Duration = Duration::from_millis(500);
+/// A sink that is behind commits about this often: seldom enough that commits take a small part of its time.
+const COMMIT_EVERY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+const WRITING_TO_COMMITTING: u32 = 40;
 
 /// After any of these the sink's instance is discarded, and with it whatever was not committed.
 pub enum Interruption {
@@ -83,6 +84,7 @@ pub struct Deliverer {
     waiting: Option<Uncommitted>,
     /// After a failure the sink doesn't choose, since only a commit shows that it is mended.
     is_overdue: bool,
+    commit_every: Duration,
     outbox_limit: u64,
     /// The tables that have been looked for in the target.
     schemas: BTreeMap<String, Batch>,
@@ -103,6 +105,7 @@ impl Deliverer {
             remainder: Remainder::default(),
             waiting: None,
             is_overdue: false,
+            commit_every: COMMIT_EVERY[0],
             outbox_limit: pipeline.outbox_limit,
             schemas: BTreeMap::new(),
             spec,
@@ -287,7 +290,7 @@ impl Deliverer {
             if let Some((_, after_notices)) = open.written.as_ref().filter(|_| at_boundary) {
                 let wants = if paces { self.wants_commit(&open).await? } else { notices || *after_notices };
                 is_due |= wants;
-                if wants || began.elapsed() > COMMIT_EVERY {
+                if wants || began.elapsed() > self.commit_every {
                     break;
                 }
             }
@@ -349,7 +352,9 @@ impl Deliverer {
         if let Some((last, _)) = written {
             let _busy = supervisor.busy(&self.part);
             let receipt = self.keeps_receipts().then(|| self.receipt_for(&last).to_string());
+            let began = Instant::now();
             self.plugins.commit(receipt.as_ref().unwrap_or(&last.receipt.to_string())).await?;
+            self.commit_every = (began.elapsed() * WRITING_TO_COMMITTING).clamp(COMMIT_EVERY[0], COMMIT_EVERY[1]);
             (progress.receipt, self.is_overdue) = (receipt, false);
         }
         if let Some(position) = passed.as_ref().and_then(|last| last.positions.as_ref()?.of(&self.part.name)) {

@@ -198,6 +198,14 @@ impl fmt::Display for Value<'_> {
             Value::Text(text) => return f.write_str(text),
             Value::Bytes(bytes) => return bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}")),
             Value::Decimal { units, scale: 0 } => return units.fmt(f),
+            Value::Decimal { units, scale: scale @ ..=19 } if units.unsigned_abs() <= u64::MAX.into() => {
+                let (size, one, scale) = (units.unsigned_abs() as u64, 10u64.pow(scale.into()), usize::from(scale));
+                if units < 0 {
+                    out.push(b'-');
+                }
+                let whole = (size / one).checked_ilog10().unwrap_or(0) as usize + 1;
+                out.digits(size / one, whole).push(b'.').digits(size % one, scale);
+            }
             Value::Decimal { units, scale } => {
                 let one = 10u128.checked_pow(scale.into()).unwrap_or(u128::MAX);
                 let (sign, size) = (if units < 0 { "-" } else { "" }, units.unsigned_abs());
