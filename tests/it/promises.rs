@@ -215,11 +215,12 @@ fn second_releases_ledger_receipts_and_backup_carry_on_with_its_sinks_and_with_t
 }
 
 fn by_pattern(db: &Db, sql: &str, parquet: &str) -> Job {
-    let mut job = Job::new(db, "item", "");
+    // Only the bundled sink is given a folder for each database.
+    let (mut job, lake) = (Job::new(db, "item", ""), if parquet == "parquet" { "lake" } else { "lake/shop" });
     job.source = job.source.replace("database-name", "database-pattern");
     job.rewrite(&format!(
         "{KEYED_BY_DATABASE}[[sink]]\nuse = '{sql}'\nallow.sql = 'sqlite://copy.db'\n\
-         [[sink]]\nuse = '{parquet}'\nallow.objects = 'lake'"
+         [[sink]]\nuse = '{parquet}'\nallow.objects = '{lake}'"
     ));
     job
 }
