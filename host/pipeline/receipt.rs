@@ -7,7 +7,7 @@ use super::problem::{Cause, Problem};
 use super::receipt_text::{ReceiptText, as_given};
 use crate::store::{Progress, Receipt, Store};
 
-pub const VANISHED: &str = "its table has vanished from the target";
+pub const VANISHED: &str = "its table, or a column of it, has vanished from the target";
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {

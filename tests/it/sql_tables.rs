@@ -196,6 +196,53 @@ fn duplicate_is_a_dead_letter_where_the_table_would_settle_or_defer_the_conflict
 }
 
 #[test]
+fn column_dropped_from_the_target_makes_the_copy_stale_whether_or_not_the_host_was_running() {
+    let db = items(3);
+    for (job, target) in each_target(&db, "item", "") {
+        for is_running in [false, true] {
+            job.catch_up();
+            let host = is_running.then(|| job.streaming());
+            host.iter().for_each(|host| _ = host.until("the start", |status| status["sinks"][0]["behind"] == 0));
+            target.run("ALTER TABLE item DROP COLUMN name");
+            db.run("UPDATE item SET qty = qty + 1 WHERE id = 1");
+            if let Some(host) = host {
+                host.logs("has vanished from the target");
+                host.stop(rustix::process::Signal::TERM).ok();
+            }
+            job.catch_up();
+            assert_eq!(job.copies(), [format!("{} dbo.item stale", target.name)]);
+            job.cli(&["resync", "p.toml", "--stale"]).ok();
+            job.catch_up();
+            assert_eq!(job.copies(), [format!("{} dbo.item complete", target.name)]);
+            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"]);
+        }
+    }
+}
+
+#[test]
+fn keyless_copy_that_a_resync_could_not_replace_stops_no_other_table() {
+    let db = Db::new(&format!("{ITEMS}; CREATE TABLE heap (n int); INSERT heap VALUES (1), (2)"), &["item", "heap"]);
+    let (job, target) = each_target(&db, "item,heap", "").remove(0);
+    job.catch_up();
+    target.run("DELETE FROM heap WHERE n = 1");
+    job.rewrite(&format!("snapshot-where = {{ 'dbo.heap' = 'n > 0' }}\n{}", target.sink()));
+    job.cli(&["resync", "p.toml", "dbo.heap"]).ok();
+    job.catch_up();
+    db.run("DELETE heap WHERE n = 1; INSERT item (id) VALUES (1)");
+    job.catch_up();
+    assert_eq!(target.run("SELECT id FROM item"), ["1"]);
+    assert_eq!(job.copies(), ["sqlite dbo.heap stale", "sqlite dbo.item complete"]);
+
+    // Once it is whole again, a missing row is an error again.
+    job.rewrite(&target.sink());
+    job.cli(&["resync", "p.toml", "--stale"]).ok();
+    job.catch_up();
+    target.run("DELETE FROM heap");
+    db.run("DELETE heap");
+    job.attempt(&[]).fails(1, &["no row of the target equals its old image"]);
+}
+
+#[test]
 fn columns_named_as_sqlites_row_number_lose_no_row() {
     let schema = "CREATE TABLE two (_rowid_ int, rowid int, n int); INSERT two VALUES (0, 0, 1), (0, 0, 2)
         CREATE TABLE three (_rowid_ int, rowid int, oid int, n int); INSERT three VALUES (0, 0, 0, 1), (0, 0, 0, 2)";

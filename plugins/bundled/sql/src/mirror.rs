@@ -1,8 +1,8 @@
 //! The modes with one row for each key: mirror and soft-delete.
 //!
 //! Within one transaction only each key's last change matters, so a table's changes become one bulk
-//! delete and one bulk write. Where the database refuses those, the rows are applied one by one,
-//! which finds the row at fault.
+//! delete and one bulk write. Where the database refuses those, they are applied in halves, and
+//! at last one by one, which finds the row at fault.
 
 use std::collections::HashSet;
 
@@ -50,7 +50,8 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
         [(Method::Upsert, !prefers_copy && all(&|input, _| input.target.upserts)), (Method::Replace, replaces)];
     // NULL matches nothing in a list of keys, and conflicts with nothing.
     let in_bulk = in_place && all(&|input, rows| input.has_whole_keys(rows));
-    for (method, _) in methods.into_iter().filter(|(_, possible)| in_bulk && *possible) {
+    let methods: Vec<_> = methods.into_iter().filter(|(_, possible)| in_bulk && *possible).collect();
+    for &(method, _) in &methods {
         let write = || bulk(method, &written, &removed);
         if method == Method::Upsert && target.flowing.get() && may_defer(database) {
             return database.defer(write);
@@ -59,6 +60,9 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
             target.flowing.set(method == Method::Upsert && changes.len() >= LEAST_IN_BULK);
             return Ok(());
         }
+    }
+    if !methods.is_empty() && changes.len() >= 2 * LEAST_IN_BULK {
+        return changes.chunks(changes.len().div_ceil(2)).try_for_each(|half| apply(half, parking));
     }
     changes.iter().try_for_each(|change| one(change, parking).map_err(|failure| change.blame(failure)))
 }
@@ -219,7 +223,7 @@ fn by_value(change: &Change) -> Result<()> {
     };
     let found = database.execute(&format!("DELETE FROM {table} WHERE {condition}"))? > 0;
     // A filter that can't judge an old image sends a partial one, which the target need not hold.
-    if !found && (change.kind() == Kind::UpdateBefore || known.len() == target.columns.len()) {
+    if !found && !target.lacks_changes && (change.kind() == Kind::UpdateBefore || known.len() == target.columns.len()) {
         return Err(Failure::rejected(
             "it has no key, and no row of the target equals its old image. `lsnpipe resync` mends the copy",
         ));

@@ -27,6 +27,10 @@ pub struct Facts {
     pub sources: BTreeMap<String, Source>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Sweep>,
+    /// A resync took changes into a work table that was then dropped. The host calls the copy stale, and an old
+    /// image that it lacks need not stop the other tables.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_changes: bool,
     /// The events that a unique index has no room for.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub refused: BTreeSet<String>,
@@ -126,7 +130,8 @@ impl Registry {
         for row in stored.iter().filter(|_| receipt.as_deref() == Some("")) {
             let abandoned = Sweep::Finished { kept: Some("it was abandoned".into()), key: Vec::new(), tidy: false };
             registry.change(&row[0], |facts| {
-                (facts.sweep, facts.sources) = (facts.sweep.take().and(Some(abandoned)), BTreeMap::new())
+                (facts.sweep, facts.sources) = (facts.sweep.take().and(Some(abandoned)), BTreeMap::new());
+                facts.lacks_changes = false;
             });
         }
         Ok(registry)
@@ -142,7 +147,8 @@ impl Registry {
     }
 
     pub fn facts(&self, target: &str) -> &Facts {
-        static NONE: Facts = Facts { sources: BTreeMap::new(), sweep: None, refused: BTreeSet::new() };
+        static NONE: Facts =
+            Facts { sources: BTreeMap::new(), sweep: None, lacks_changes: false, refused: BTreeSet::new() };
         self.facts.get(target).unwrap_or(&NONE)
     }
 

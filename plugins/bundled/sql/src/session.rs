@@ -94,6 +94,10 @@ impl Session {
         parking.delivery = (delivery.id(), order.iter().map(|place| place.number).collect());
         for (_, route) in batches.iter().zip(&routes).filter(|(batch, _)| batch.notice() == Some(Notice::Truncate)) {
             self.truncate(route)?;
+            if route.table.lacks_changes {
+                self.registry.change(&route.id, |facts| facts.lacks_changes = false);
+                self.tables.forget(&route.id);
+            }
         }
         apply::delivery(&self.database, &self.config, &mut self.parking, &batches, &targets, &order)
     }

@@ -1,17 +1,18 @@
 //! What one sink does to a table that another has written, which the other's ledger can't see.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use lsnpipe_plugin::{Batch, Failure, FailureKind, Result};
+use lsnpipe_plugin::{Batch, Failure, FailureKind, Level, Result, log};
 
-use crate::catalog::{describe, has_own_table};
+use crate::catalog::{Existing, describe, has_own_table};
 use crate::config::{Config, Location, Mode};
 use crate::database::{Database, again};
+use crate::layout::Layout;
 use crate::registry::{Registry, TABLES};
 use crate::scope;
 use crate::tables::{Route, Tables, vanished};
 
-/// Starts the target of a row in the registry which tells its sink that this table was made anew.
+/// Starts the target of a row in the registry which tells its sink that this table, or a column of it, was made anew.
 const LOST: &str = "lost\t";
 
 pub fn id_of(location: &Location) -> String {
@@ -23,19 +24,33 @@ pub fn tell_of_loss(database: &Database, registry: &Registry, location: &Locatio
     if registry.unusable.is_some() {
         return Ok(());
     }
-    let (id, own) = (id_of(location), database.text(&registry.name)?);
-    let note = database.text(&format!("{LOST}{id}"))?;
-    let query = format!(
-        "SELECT DISTINCT name FROM lsnpipe_tables WHERE LOWER(target) = LOWER({}) AND name <> {own} AND facts <> '{{}}' \
-         AND name NOT IN (SELECT name FROM lsnpipe_tables WHERE target = {note})",
-        database.text(&location.to_string())?
-    );
-    let others = database.rows(&query)?.concat();
+    let mut others = unaware(database, location)?;
+    others.remove(&registry.name);
     // One of them may have created it for the first time since it was last looked for.
     if others.is_empty() || describe(database, location)?.is_some() {
         return Ok(());
     }
-    others.iter().try_for_each(|name| {
+    tell(database, others, location)
+}
+
+fn note_of(database: &Database, location: &Location) -> Result<String> {
+    database.text(&format!("{LOST}{}", id_of(location)))
+}
+
+/// The sinks that have written this table, and have no note of its loss waiting.
+fn unaware(database: &Database, location: &Location) -> Result<BTreeSet<String>> {
+    let query = format!(
+        "SELECT name FROM lsnpipe_tables WHERE LOWER(target) = LOWER({}) AND facts <> '{{}}' \
+         AND name NOT IN (SELECT name FROM lsnpipe_tables WHERE target = {})",
+        database.text(&location.to_string())?,
+        note_of(database, location)?
+    );
+    Ok(database.rows(&query)?.into_iter().flatten().collect())
+}
+
+fn tell(database: &Database, sinks: BTreeSet<String>, location: &Location) -> Result<()> {
+    let note = note_of(database, location)?;
+    sinks.iter().try_for_each(|name| {
         match database.execute(&format!("INSERT INTO lsnpipe_tables VALUES ({}, {note}, '{{}}')", database.text(name)?))
         {
             Err(failure) if failure.kind == FailureKind::Rejected => {
@@ -44,6 +59,33 @@ pub fn tell_of_loss(database: &Database, registry: &Registry, location: &Locatio
             done => done.map(drop),
         }
     })
+}
+
+/// Before a column that was written, and has been dropped, is added again with nothing in it. The loss is stored
+/// first and by itself, so that no commit can pass before the host has heard of it.
+pub fn tell_of_lost_column(
+    database: &Database,
+    registry: &Registry,
+    layout: &Layout,
+    table: &Existing,
+    source: &str,
+) -> Result<()> {
+    let known = registry.facts(&table.location.to_string()).sources.get(source);
+    let mut written = known.into_iter().flat_map(|source| source.columns.keys());
+    let is_wanted = |name: &str| layout.columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase());
+    let Some(name) = written.find(|name| table.column(name).is_none() && is_wanted(name)) else { return Ok(()) };
+    let lost = format!("{} has lost its column {name}", table.name);
+    if registry.unusable.is_some() {
+        log(Level::Warn, &format!("{lost}, which is added again, empty"));
+        return Ok(());
+    }
+    if noted(database, &registry.name)?.contains(&id_of(&table.location)) {
+        return Ok(());
+    }
+    database.roll_back()?;
+    let mut writers = unaware(database, &table.location)?;
+    writers.insert(registry.name.clone());
+    tell(database, writers, &table.location).and(Err(again(&lost)))
 }
 
 fn noted(database: &Database, name: &str) -> Result<HashSet<String>> {

@@ -71,7 +71,7 @@ pub fn finish(session: &mut Session, batches: &[Batch], delete: bool) -> Result<
         (Some(Sweep::Notes), Some(_)) if !delete => None,
         (Some(Sweep::Notes), Some(notes)) => remove_unnoted(session, &routes, notes)?,
         (Some(Sweep::Shadow), _) if !delete => Some(
-            "it has no key, or a new one, so only a whole reading can replace its rows, and it is as it was".into(),
+            "it has no key, or a new one, so only a whole reading can replace its rows, and it is as it was when that began".into(),
         ),
         (Some(Sweep::Shadow), _) => replace_rows(session, &routes, &mut key)?,
         _ => Some("the target has no record that the resync began".into()),
@@ -80,6 +80,7 @@ pub fn finish(session: &mut Session, batches: &[Batch], delete: bool) -> Result<
     let written =
         |name: &String| routes.iter().any(|route| route.table.columns.iter().any(|column| column.field.name == *name));
     session.registry.change(id, |facts| {
+        facts.lacks_changes = facts.sweep == Some(Sweep::Shadow) && !whole;
         facts.sweep = Some(Sweep::Finished { kept: kept.clone(), key, tidy: false });
         let fed =
             facts.sources.iter_mut().filter(|(name, _)| whole && routes.iter().any(|route| route.source == **name));

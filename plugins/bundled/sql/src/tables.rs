@@ -160,6 +160,9 @@ impl Tables {
         if before.is_none() && [location, &lower].iter().any(|location| self.seen.contains(&location.to_string())) {
             return Err(vanished(location));
         }
+        if let Some(before) = &before {
+            sharing::tell_of_lost_column(database, registry, &layout, before, source)?;
+        }
         let replan = || plan::statements(database, config, &layout, describe(database, location)?.as_ref());
         let statements = plan::statements(database, config, &layout, before.as_ref())?;
         if before.is_none() {
@@ -180,7 +183,7 @@ impl Tables {
         catalog::suspend_foreign_keys(database, &existing)?;
         let other_key = plan::has_other_key(database.dialect, &layout, &existing);
         let mut target = Target::new(database, &layout, layout.mode, existing)?;
-        target.other_key = other_key;
+        (target.other_key, target.lacks_changes) = (other_key, registry.facts(&id).lacks_changes);
         if !other_key && !registry.facts(&id).sources.contains_key(source) {
             warn_of_scans(&target);
             warn_of_unchecked_types(database.dialect, &target);
@@ -287,13 +290,6 @@ fn register(
                 let statements = mapping::respell(database.dialect, table, &column.name, data_type);
                 statements.iter().try_for_each(|statement| database.execute(statement).map(drop))?;
             }
-        }
-        if old_type.is_some() && old.is_none() {
-            let table = target.name();
-            log(
-                Level::Warn,
-                &format!("{table} had lost its column {name}, which is now back but empty. `lsnpipe resync` fills it"),
-            );
         }
     }
     registry.change(&route.id, |facts| _ = facts.sources.insert(route.source.clone(), source));

@@ -32,6 +32,8 @@ pub struct Target {
     pub loading: Cell<bool>,
     /// Whether it has taken a large upsert, so that it will probably take the next.
     pub flowing: Cell<bool>,
+    /// As in its `Facts`.
+    pub lacks_changes: bool,
     /// The table in which a resync notes the keys that are written. Quoted.
     pub notes: Option<String>,
     /// Whether the sink created it with another key than the source's present one.
@@ -110,6 +112,7 @@ impl Target {
             fresh: Cell::new(true),
             loading: Cell::new(false),
             flowing: Cell::new(false),
+            lacks_changes: false,
             notes: None,
             other_key: false,
         })
