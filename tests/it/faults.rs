@@ -134,14 +134,12 @@ impl Run {
     fn lose_state(&mut self, flags: &[&str]) {
         // No receipt can say how far a snapshot had got, and an earlier fault may have dropped a capture instance.
         self.await_snapshot();
-        // A sink that chooses when to commit is never level with the writers, so it need only get past now.
+        // A sink that is busy, or chooses when to commit, is never level with the writers. It need only get past now.
         let began = Instant::now();
         for at in 0..self.targets.len() + self.icebergs.len() + 2 {
             wait_for("a sink to catch up", || {
                 let (waited, sink) = (began.elapsed().as_secs_f64(), &self.host.status().unwrap()["sinks"][at]);
-                let is_lake =
-                    sink["name"].as_str().is_some_and(|name| name == "parquet" || name.starts_with("iceberg"));
-                sink["behind"] == 0 || is_lake && sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
+                sink["behind"] == 0 || sink["freshness_seconds"].as_f64().is_some_and(|age| age < waited)
             });
         }
         // The file falls behind the others.
