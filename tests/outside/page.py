@@ -279,7 +279,8 @@ def one_of_many_databases_is_opened_and_mended(browser: Browser) -> None:
         "config.schema = '{database}'\n"
     )
     command("setup", "many.toml", "--apply")
-    warehouse("CREATE TABLE south_item (id int PRIMARY KEY, qty int CHECK (qty < 5))")
+    warehouse("CREATE TABLE south_item (id int PRIMARY KEY, qty int)")
+    warehouse("CREATE TRIGGER refuse BEFORE INSERT ON south_item BEGIN SELECT RAISE(ABORT, 'too many'); END")
     with host(LSNPIPE, "run", "many.toml"), tab(browser, address("many.toml")) as page:
         all_is_well(page)
         execute("USE south", "INSERT item VALUES (1, 9)")
@@ -287,7 +288,7 @@ def one_of_many_databases_is_opened_and_mended(browser: Browser) -> None:
         shoot(page, "tenants")
         card.get_by_role("button", name="south").click()
         card = problem(page, "The sink warehouse is paused")
-        warehouse("ALTER TABLE south_item DROP COLUMN qty")
+        warehouse("DROP TRIGGER refuse")
         confirm(page, card, "Resume")
         wait_for("the row", lambda: warehouse("SELECT * FROM south_item") == [(1, 9)])
         page.get_by_role("button", name="All databases").click()
