@@ -123,6 +123,11 @@ impl Database {
         Ok(())
     }
 
+    /// Not within a transaction, nor in SQLite, whose file may have been deleted or replaced under it.
+    pub fn sees_as_others_do(&self) -> bool {
+        self.dialect != Dialect::Sqlite && !self.in_transaction.get()
+    }
+
     /// A MySQL collation that tells apart every two strings.
     pub fn exact_collation(&self) -> &'static str {
         if self.mariadb { "utf8mb4_nopad_bin" } else { "utf8mb4_0900_bin" }

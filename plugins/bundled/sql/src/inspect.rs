@@ -13,27 +13,27 @@ use crate::{plan, registry, sharing};
 
 /// Also returns the tables that exist. `lost` gains those that do, but without this sink's rows.
 pub fn inspect(
+    database: &Database,
     config: &Config,
     name: &str,
     batches: &[Batch],
     lost: &mut HashSet<String>,
 ) -> Result<(Inspection, HashSet<String>)> {
-    let database = Database::connect()?;
-    let losses = sharing::losses(&database, name)?;
+    let losses = sharing::losses(database, name)?;
     let (mut claims, mut planned, mut seen, mut tables) =
         (Claims::default(), HashSet::new(), HashSet::new(), Vec::new());
     for table in batches.iter().map(Batch::table) {
         let mut exists = None;
         let mut look = || {
             let location = layout::locate(database.dialect, config, &table);
-            let (existing, loss) = (describe(&database, &location)?, losses.get(&sharing::id_of(&location)));
+            let (existing, loss) = (describe(database, &location)?, losses.get(&sharing::id_of(&location)));
             exists = Some(existing.is_some() && loss.is_none());
             lost.extend(loss.cloned());
             seen.extend(existing.iter().map(|existing| existing.location.to_string()));
             claims.claim(database.dialect, config, &table)?;
             let layout = Layout::new(database.dialect, config, &table)?;
-            existing.iter().try_for_each(|existing| catalog::suspend_foreign_keys(&database, existing))?;
-            plan::statements(&database, config, &layout, existing.as_ref())
+            existing.iter().try_for_each(|existing| catalog::suspend_foreign_keys(database, existing))?;
+            plan::statements(database, config, &layout, existing.as_ref())
         };
         let (mut statements, problem) = match look() {
             Err(failure) if failure.kind == FailureKind::Transient => return Err(failure),
@@ -46,5 +46,5 @@ pub fn inspect(
         });
         tables.push(TablePlan { exists, statements, problem });
     }
-    Ok((Inspection { tracked: true, receipt: registry::peek(&database, name)?, tables }, seen))
+    Ok((Inspection { tracked: true, receipt: registry::peek(database, name)?, tables }, seen))
 }

@@ -35,6 +35,7 @@ mod work;
 use std::collections::HashSet;
 
 use config::Config;
+use database::Database;
 use lsnpipe_plugin::{Batch, Delivery, Failure, Inspect, Inspection, Result, Resume, Sink, Sweep};
 use session::Session;
 
@@ -86,7 +87,12 @@ impl Sink for Sql {
 
 impl Inspect for Sql {
     fn inspect(&mut self, name: &str, tables: &[Batch]) -> Result<Inspection> {
-        let (inspection, seen) = inspect::inspect(&self.config, name, tables, &mut self.lost)?;
+        // Logging in costs a server more than the questions do.
+        let database = match &self.session {
+            Some(session) if session.database.sees_as_others_do() => &session.database,
+            _ => &Database::connect()?,
+        };
+        let (inspection, seen) = inspect::inspect(database, &self.config, name, tables, &mut self.lost)?;
         self.inspected = seen;
         Ok(inspection)
     }
