@@ -139,6 +139,31 @@ fn rows_that_mysql_refuses_after_the_sink_has_gone_on_become_the_only_dead_lette
 }
 
 #[test]
+fn delete_that_mysql_refuses_is_noticed_wherever_it_stands_in_a_round_trip() {
+    let db = Db::new(&format!("{ITEMS} CREATE TABLE other (id int PRIMARY KEY, qty int)"), &["item", "other"]);
+    db.run(&format!("INSERT item SELECT value, 'n', 1 FROM {} INSERT other SELECT id, qty FROM item", numbers(20_000)));
+    for (job, target) in each_target(&db, "item,other", "").iter().filter(|(_, target)| target.name == "mysql") {
+        job.rewrite(&format!("{}on-error = 'dead-letter'", target.sink()));
+        job.catch_up();
+        for (table, kept) in [("item", 50), ("other", 150)] {
+            target.run(&format!(
+                "CREATE TRIGGER keep_{table} BEFORE DELETE ON {table} FOR EACH ROW \
+                 IF OLD.id = {kept} THEN SIGNAL SQLSTATE '23000' SET MESSAGE_TEXT = 'it must stay'; END IF"
+            ));
+            let last = kept + 50;
+            db.run(&format!(
+                "BEGIN TRAN UPDATE item SET qty = qty + 1 UPDATE other SET qty = qty + 1 \
+                 DELETE item WHERE id <= {last} DELETE other WHERE id <= {last} COMMIT"
+            ));
+            job.attempt(&[]).ok().says(&["a row of a bulk write was refused", "it must stay"]);
+            assert_eq!(target.run(&format!("SELECT id FROM {table} WHERE id <= {last}")), [kept.to_string()]);
+        }
+        let left = "SELECT COUNT(*), MIN(qty) FROM other WHERE id > 200";
+        assert_eq!(target.run(left), ["19800|3"]);
+    }
+}
+
+#[test]
 fn snapshot_that_meets_rows_already_there_replaces_them() {
     let db = items(6000);
     let own = "CREATE TABLE item (id int PRIMARY KEY, name text, qty int); INSERT INTO item VALUES (5990, 'old', 0)";

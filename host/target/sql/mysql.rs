@@ -15,6 +15,8 @@ use crate::event::{self, Batch};
 const BINARY_CHARSET: u16 = 63;
 const TOO_MANY_PREPARED: u16 = 1461;
 const MOST_DEFERRED: usize = 4;
+/// Deferred statements that follow each other share a round trip, up to this much.
+const SHARED_BYTES: usize = 64 << 10;
 
 pub struct MySql {
     connection: Arc<Mutex<Conn>>,
@@ -27,6 +29,7 @@ pub struct MySql {
 struct Deferred {
     queue: mpsc::Sender<Work>,
     task: JoinSet<Outcome<()>>,
+    gathered: String,
 }
 
 enum Work {
@@ -88,19 +91,40 @@ impl MySql {
                 }
                 Ok(())
             });
-            Deferred { queue, task }
+            Deferred { queue, task, gathered: String::new() }
         });
     }
 
     async fn end_deferring(&mut self) -> Outcome<()> {
-        let Some(Deferred { queue, mut task }) = self.deferred.take() else { return Ok(()) };
+        let Some(Deferred { queue, mut task, gathered }) = self.deferred.take() else { return Ok(()) };
+        if !gathered.is_empty() {
+            // A task that has ended has a failure to tell.
+            let _ = queue.send(Work::Plain(gathered)).await;
+        }
         drop(queue);
         task.join_next().await.and_then(Result::ok).unwrap_or_else(|| Err(Failure::transient("MySQL: interrupted")))
     }
 
     pub async fn defer(&mut self, statement: String) -> Outcome<()> {
         self.require_room(&statement)?;
-        self.submit(Work::Plain(statement)).await
+        let most = SHARED_BYTES.min(self.largest_statement / 2);
+        if self.deferred.as_ref().is_some_and(|deferred| deferred.gathered.len() + statement.len() > most) {
+            self.submit_gathered().await?;
+        }
+        let Some(Deferred { gathered, .. }) = self.deferred.as_mut().filter(|_| statement.len() <= most) else {
+            return self.submit(Work::Plain(statement)).await;
+        };
+        // The line break ends a comment.
+        gathered.push_str(if gathered.is_empty() { "" } else { "\n;" });
+        gathered.push_str(statement.trim_end().trim_end_matches(';'));
+        Ok(())
+    }
+
+    async fn submit_gathered(&mut self) -> Outcome<()> {
+        match self.deferred.as_mut().map(|deferred| std::mem::take(&mut deferred.gathered)) {
+            Some(gathered) if !gathered.is_empty() => self.submit(Work::Plain(gathered)).await,
+            _ => Ok(()),
+        }
     }
 
     async fn submit(&mut self, work: Work) -> Outcome<()> {
@@ -169,6 +193,7 @@ impl MySql {
         columns: &[usize],
         rows: &[u32],
     ) -> Outcome<()> {
+        self.submit_gathered().await?;
         // Each call must fit one packet: the driver sends types with the first, where a column may be all NULL.
         let most = STATEMENT_BYTES.min(self.largest_statement / 2);
         let (mut waiting, mut bytes) = (Vec::new(), 0);

@@ -42,11 +42,13 @@ pub fn delivery(
             tables[first[batch]].push(Change { input: &inputs[batch], row, place });
         }
     }
+    let mut later = mirror::Later::default();
     tables.iter().filter(|changes| !changes.is_empty()).try_for_each(|changes| match changes[0].input.target.mode {
-        Mode::Mirror | Mode::SoftDelete => mirror::apply(changes, parking),
+        Mode::Mirror | Mode::SoftDelete => mirror::apply(changes, parking, &mut later),
         Mode::History => history::apply(changes),
         Mode::Changelog => changelog::apply(changes),
-    })
+    })?;
+    later.run(database)
 }
 
 /// The mode's columns join the batch, so that they reach the target by the same bulk paths.

@@ -25,7 +25,27 @@ enum Method {
     Replace,
 }
 
-pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
+type Chosen<'a> = Vec<(&'a Input<'a>, Vec<u32>)>;
+
+/// The rows to write and to remove of tables that needn't be waited for. All their deletes go first, and so share
+/// a round trip.
+#[derive(Default)]
+pub struct Later<'a>(Vec<(Chosen<'a>, Chosen<'a>)>);
+
+impl Later<'_> {
+    pub fn run(&mut self, database: &Database) -> Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let tables = std::mem::take(&mut self.0);
+        database.defer(|| {
+            tables.iter().try_for_each(|(_, removed)| remove(Mode::Mirror, removed))?;
+            tables.iter().try_for_each(|(written, removed)| write(Method::Upsert, written, removed))
+        })
+    }
+}
+
+pub fn apply<'a>(changes: &[Change<'a>], parking: &mut Parking, later: &mut Later<'a>) -> Result<()> {
     let Input { database, target, .. } = changes[0].input;
     if changes.iter().any(|change| change.input.target.key.is_empty()) {
         return without_key(changes);
@@ -52,17 +72,19 @@ pub fn apply(changes: &[Change], parking: &mut Parking) -> Result<()> {
     let in_bulk = in_place && all(&|input, rows| input.has_whole_keys(rows));
     let methods: Vec<_> = methods.into_iter().filter(|(_, possible)| in_bulk && *possible).collect();
     for &(method, _) in &methods {
-        let write = || bulk(method, &written, &removed);
         if method == Method::Upsert && target.flowing.get() && may_defer(database) {
-            return database.defer(write);
+            later.0.push((written, removed));
+            return Ok(());
         }
-        if database.attempt(write)?.is_ok() {
+        if database.attempt(|| bulk(method, &written, &removed))?.is_ok() {
             target.flowing.set(method == Method::Upsert && changes.len() >= LEAST_IN_BULK);
             return Ok(());
         }
     }
     if !methods.is_empty() && changes.len() >= 2 * LEAST_IN_BULK {
-        return changes.chunks(changes.len().div_ceil(2)).try_for_each(|half| apply(half, parking));
+        // The second half may change the first's keys.
+        let apply_now = |half| apply(half, parking, later).and_then(|()| later.run(database));
+        return changes.chunks(changes.len().div_ceil(2)).try_for_each(apply_now);
     }
     changes.iter().try_for_each(|change| one(change, parking).map_err(|failure| change.blame(failure)))
 }
@@ -136,12 +158,17 @@ fn removal(target: &Target) -> String {
 }
 
 fn bulk(method: Method, written: &[(&Input, Vec<u32>)], removed: &[(&Input, Vec<u32>)]) -> Result<()> {
-    let remove = |mode: Mode| {
-        let chosen = removed.iter().filter(|(input, _)| input.target.mode == mode);
-        chosen.map(|(input, rows)| input.by_keys(&removal(input.target), rows)).sum::<Result<u64>>()
-    };
-    // A deleted row may free a unique value, but one that is only marked must first be there.
-    remove(Mode::Mirror)?;
+    // A deleted row may free a unique value.
+    remove(Mode::Mirror, removed)?;
+    write(method, written, removed)
+}
+
+fn remove(mode: Mode, removed: &[(&Input, Vec<u32>)]) -> Result<()> {
+    let mut chosen = removed.iter().filter(|(input, _)| input.target.mode == mode);
+    chosen.try_for_each(|(input, rows)| input.by_keys(&removal(input.target), rows).map(drop))
+}
+
+fn write(method: Method, written: &[(&Input, Vec<u32>)], removed: &[(&Input, Vec<u32>)]) -> Result<()> {
     for (input, rows) in written.iter().filter(|_| method == Method::Replace) {
         input.by_keys(&format!("DELETE FROM {} WHERE", input.target.name()), rows)?;
     }
@@ -149,7 +176,8 @@ fn bulk(method: Method, written: &[(&Input, Vec<u32>)], removed: &[(&Input, Vec<
         if method == Method::Upsert { input.upsert(rows) } else { input.insert(&input.target.all(), rows) }?;
         input.note(rows)?;
     }
-    remove(Mode::SoftDelete).map(drop)
+    // A row that is only marked as deleted must first be there.
+    remove(Mode::SoftDelete, removed)
 }
 
 fn one(change: &Change, parking: &mut Parking) -> Result<()> {
