@@ -147,15 +147,15 @@ fn delete_that_mysql_refuses_is_noticed_wherever_it_stands_in_a_round_trip() {
         job.catch_up();
         for (table, kept) in [("item", 50), ("other", 150)] {
             target.run(&format!(
-                "CREATE TRIGGER keep_{table} BEFORE DELETE ON {table} FOR EACH ROW \
-                 IF OLD.id = {kept} THEN SIGNAL SQLSTATE '23000' SET MESSAGE_TEXT = 'it must stay'; END IF"
+                "CREATE TABLE gone_{table} (id int PRIMARY KEY); INSERT INTO gone_{table} VALUES ({kept}); \
+                 CREATE TRIGGER note_{table} BEFORE DELETE ON {table} FOR EACH ROW INSERT INTO gone_{table} VALUES (OLD.id)"
             ));
             let last = kept + 50;
             db.run(&format!(
                 "BEGIN TRAN UPDATE item SET qty = qty + 1 UPDATE other SET qty = qty + 1 \
                  DELETE item WHERE id <= {last} DELETE other WHERE id <= {last} COMMIT"
             ));
-            job.attempt(&[]).ok().says(&["a row of a bulk write was refused", "it must stay"]);
+            job.attempt(&[]).ok().says(&["a row of a bulk write was refused", "Duplicate entry"]);
             assert_eq!(target.run(&format!("SELECT id FROM {table} WHERE id <= {last}")), [kept.to_string()]);
         }
         let left = "SELECT COUNT(*), MIN(qty) FROM other WHERE id > 200";
