@@ -122,6 +122,62 @@ fn one_table_takes_tenants_whose_columns_differ_in_mid_migration() {
     job.cli(&["verify", "p.toml"]).ok();
 }
 
+/// Each database's copies: the state that all its sinks agree on, after a write to it.
+fn states_after_writes(tenants: &Tenants, job: &Job, names: &[&str]) -> Vec<String> {
+    names.iter().for_each(|name| _ = tenants.run(name, "UPDATE item SET qty = qty + 1 WHERE id = 1"));
+    job.catch_up();
+    let status = job.status();
+    let state = |name: &&str| {
+        let copies = unit(&status, name)["copies"].as_array().unwrap();
+        assert!(copies.iter().all(|copy| copy["state"] == copies[0]["state"]), "{copies:?}");
+        copies[0]["state"].as_str().unwrap().to_owned()
+    };
+    names.iter().map(state).collect()
+}
+
+#[test]
+fn dropped_column_that_a_new_database_adds_again_makes_stale_those_that_had_written_it() {
+    let tenants = Tenants::new(&["t1"], 2);
+    tenants.create_with("t2", "CREATE TABLE item (id int PRIMARY KEY, qty int); INSERT item VALUES (1, 1)", &["item"]);
+    let job = tenants.job("database-name = ['t1', 't2']", "", "");
+    let targets = Target::all(&job);
+    let rest = format!("{KEYED_BY_DATABASE}{}", Target::sinks(&targets));
+    job.rewrite(&rest);
+    job.catch_up();
+    targets.iter().for_each(|target| _ = target.run("ALTER TABLE item DROP COLUMN name"));
+    tenants.create("t3", 2);
+    for databases in ["['t3']", "['t1', 't2', 't3']"] {
+        job.write("p.toml", job.source.replace("['t1', 't2']", databases) + &rest);
+        job.catch_up();
+    }
+    assert_eq!(states_after_writes(&tenants, &job, &SIX[..3]), ["stale", "complete", "complete"]);
+}
+
+#[test]
+fn database_that_has_yet_to_hear_of_one_lost_column_tells_the_others_of_the_next() {
+    let tenants = Tenants::new(&SIX[..2], 2);
+    let job = tenants.job(ALL, "", "");
+    let targets = Target::all(&job);
+    job.rewrite(&format!("{KEYED_BY_DATABASE}{}", Target::sinks(&targets)));
+    let host = job.start();
+    host.streams(&SIX[..2]);
+    let write_after_a_drop = |name: &str, qty: &str| {
+        targets.iter().for_each(|target| _ = target.run("ALTER TABLE item DROP COLUMN name"));
+        tenants.run(name, &format!("UPDATE item SET qty = {qty} WHERE id = 1"));
+        let has_it = |target: &Target| target.run(&format!("SELECT id FROM item WHERE qty = {qty}")) == ["1"];
+        wait_for("the write", || targets.iter().all(has_it));
+    };
+    write_after_a_drop("t2", "10");
+    job.cli(&["resync", "p.toml", "--database", "t2", "--stale"]).ok();
+    host.until("the resync", |status| {
+        let copies = unit(status, "t2")["copies"].as_array();
+        copies.is_some_and(|copies| copies.iter().all(|copy| copy["state"] == "complete"))
+    });
+    write_after_a_drop("t1", "20");
+    host.stop(Signal::TERM).ok();
+    assert_eq!(states_after_writes(&tenants, &job, &SIX[..2]), ["stale", "stale"]);
+}
+
 #[test]
 fn each_database_has_its_own_topics_and_receipt_on_kafka() {
     let (tenants, kafka) = (Tenants::new(&SIX[..3], 1), Kafka::start());

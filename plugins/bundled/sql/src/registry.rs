@@ -36,6 +36,13 @@ pub struct Facts {
     pub refused: BTreeSet<String>,
 }
 
+impl Facts {
+    pub fn has_written(&self, column: &str) -> bool {
+        let mut written = self.sources.values().flat_map(|source| source.columns.keys());
+        written.any(|name| name.to_lowercase() == column.to_lowercase())
+    }
+}
+
 #[derive(Serialize, Deserialize, Default, Clone, PartialEq)]
 #[serde(default)]
 pub struct Source {
@@ -197,6 +204,16 @@ impl Registry {
         database.commit()?;
         self.receipt = receipt.into();
         Ok(())
+    }
+
+    /// What each other sink has stored about this table.
+    pub fn facts_of_others(&self, database: &Database, target: &str) -> Result<BTreeMap<String, Facts>> {
+        if self.unusable.is_some() {
+            return Ok(BTreeMap::new());
+        }
+        let (name, target) = (&self.quoted, database.text(target)?);
+        let query = format!("SELECT name, facts FROM lsnpipe_tables WHERE name <> {name} AND target = {target}");
+        database.rows(&query)?.iter().map(|row| Ok((row[0].clone(), parse(&row[1])?))).collect()
     }
 
     /// The other sinks that have committed to this database, less those known not to write this table.

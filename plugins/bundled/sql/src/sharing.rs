@@ -61,31 +61,40 @@ fn tell(database: &Database, sinks: BTreeSet<String>, location: &Location) -> Re
     })
 }
 
-/// Before a column that was written, and has been dropped, is added again with nothing in it. The loss is stored
-/// first and by itself, so that no commit can pass before the host has heard of it.
-pub fn tell_of_lost_column(
-    database: &Database,
-    registry: &Registry,
-    layout: &Layout,
-    table: &Existing,
-    source: &str,
-) -> Result<()> {
-    let known = registry.facts(&table.location.to_string()).sources.get(source);
-    let mut written = known.into_iter().flat_map(|source| source.columns.keys());
-    let is_wanted = |name: &str| layout.columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase());
-    let Some(name) = written.find(|name| table.column(name).is_none() && is_wanted(name)) else { return Ok(()) };
-    let lost = format!("{} has lost its column {name}", table.name);
+/// Before a column that some sink has written, and that has been dropped, is added again with nothing in it. The loss
+/// is stored first and by itself, so that no commit can pass before the hosts have heard of it.
+pub fn tell_of_lost_column(database: &Database, registry: &Registry, layout: &Layout, table: &Existing) -> Result<()> {
+    let wanted = layout.columns.iter().map(|column| &column.name);
+    let missing: Vec<_> = wanted.filter(|name| table.column(name).is_none()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let (id, location) = (table.location.to_string(), &table.location);
+    let mut writers = registry.facts_of_others(database, &id)?;
+    writers.insert(registry.name.clone(), registry.facts(&id).clone());
+    let Some(column) = missing.iter().find(|name| writers.values().any(|facts| facts.has_written(name))) else {
+        return Ok(());
+    };
+    let lost = format!("{} has lost its column {column}", table.name);
     if registry.unusable.is_some() {
         log(Level::Warn, &format!("{lost}, which is added again, empty"));
         return Ok(());
     }
-    if noted(database, &registry.name)?.contains(&id_of(&table.location)) {
+    let mut untold = BTreeSet::new();
+    for (name, facts) in writers {
+        if missing.iter().any(|name| facts.has_written(name)) && !noted(database, &name)?.contains(&id_of(location)) {
+            untold.insert(name);
+        }
+    }
+    if untold.is_empty() {
         return Ok(());
     }
     database.roll_back()?;
-    let mut writers = unaware(database, &table.location)?;
-    writers.insert(registry.name.clone());
-    tell(database, writers, &table.location).and(Err(again(&lost)))
+    // One of them may have added it for the first time since the table was described.
+    if describe(database, location)?.is_some_and(|now| missing.iter().any(|name| now.column(name).is_some())) {
+        return Err(again("another writer changed a table at the same moment"));
+    }
+    tell(database, untold, location).and(Err(again(&lost)))
 }
 
 fn noted(database: &Database, name: &str) -> Result<HashSet<String>> {

@@ -161,7 +161,7 @@ impl Tables {
             return Err(vanished(location));
         }
         if let Some(before) = &before {
-            sharing::tell_of_lost_column(database, registry, &layout, before, source)?;
+            sharing::tell_of_lost_column(database, registry, &layout, before)?;
         }
         let replan = || plan::statements(database, config, &layout, describe(database, location)?.as_ref());
         let statements = plan::statements(database, config, &layout, before.as_ref())?;
