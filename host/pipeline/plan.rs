@@ -83,6 +83,7 @@ pub async fn plan(
     let outputs = chain.announce(schemas, &paused, &pipeline.spec.sinks).await?;
     let layout = Layout::new(pipeline, &outputs, &store.salt()?);
     let problems = [tenancy::problems(pipeline, &layout), worker::unfit_tables(pipeline, &layout, &ledger)].concat();
+    tenancy::warn_of_merges(pipeline, &layout);
     let steps = ledger.reshape(
         pipeline,
         &layout,

@@ -84,7 +84,7 @@ impl Cause {
                 false,
                 Some("it failed on a row"),
                 "Nothing is lost. Mend the plugin or set on-error = \"dead-letter\", then run: {reload}\n\
-                 Or go back to its version before: lsnpipe plugin rollback {whole} {name}",
+                 Or, if it has an earlier version, go back to that: lsnpipe plugin rollback {whole} {name}",
             ),
             PluginFailed => (false, Some("it failed"), "Nothing is lost. Mend it, then run: {reload}"),
             RowRejected => (

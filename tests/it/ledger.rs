@@ -164,6 +164,23 @@ fn sqlite_file_that_is_deleted_under_a_running_host_is_noticed_and_filled_again(
 }
 
 #[test]
+fn merge_is_warned_of_until_the_key_names_the_table_which_keeps_a_row_that_is_moved() {
+    let schema = "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY); INSERT a VALUES (1)";
+    let (db, merge) = (Db::new(schema, &["a", "b"]), "[[plugin]]\nuse = 'route'\nconfig.to = 'both'\n");
+    let job = Job::new(&db, "a,b", &format!("{merge}{LITE}"));
+    let warns = || job.cli(&["check", "p.toml"]).ok().stderr.contains("dbo.both in lite merges 2 tables");
+    assert!(warns());
+    job.rewrite(&format!("{merge}{LITE}\nunique-keys = true"));
+    assert!(!warns());
+    job.rewrite(&format!("{}{merge}{LITE}", KEYED_BY_DATABASE.replace("database_name", "table_name")));
+    assert!(!warns());
+    job.catch_up();
+    db.run("BEGIN TRAN INSERT b SELECT id FROM a DELETE a COMMIT");
+    job.catch_up();
+    assert_eq!(Target::sqlite(&job).run("SELECT tenant, id FROM \"both\""), ["b|1"]);
+}
+
+#[test]
 fn merged_copy_is_stale_as_soon_as_a_reload_drops_a_table_and_while_that_comes_back_paused() {
     let schema = "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY); INSERT b VALUES (2)";
     let db = Db::new(schema, &["a", "b"]);
