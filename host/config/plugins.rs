@@ -136,6 +136,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
     let (tables, on_error) = (section.list("tables")?, section.choice("on-error", &POLICIES)?.unwrap_or_default());
     let start = section.choice("start", &[("now", Start::Now), ("snapshot", Start::Snapshot)])?;
     let has_unique_keys = section.flag("unique-keys")?.unwrap_or(false);
+    let inspect_interval = section.duration("inspect-interval")?;
     section.finish()?;
     if has_deserializer && deserializer.is_none() {
         return Err(section.missing("deserializer.use"));
@@ -148,6 +149,7 @@ fn sink(mut section: Section, base: &Places) -> Result<SinkSpec> {
         start,
         has_plugins: false,
         has_unique_keys,
+        inspect_interval,
     })
 }
 

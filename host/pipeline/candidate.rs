@@ -169,6 +169,7 @@ impl Candidate {
                 sink.tables.clone(),
                 sink.on_error,
                 sink.has_plugins,
+                sink.inspect_interval,
                 sink.deserializer.as_ref().map(|spec| spec.name.clone()),
             )
         };

@@ -167,8 +167,7 @@ pub async fn ask_targets(
         }
         let known = before.get(&sink).cloned().unwrap_or_default();
         let verdict = receipt::judge_later(store, &sink, &known, inspection.receipt.as_deref())?;
-        let refilled =
-            verdict == Verdict::Lost && receipt::is_superseded(&View::read(store)?, &sink, known.delivered + 1);
+        let refilled = verdict == Verdict::Lost && receipt::is_superseded(&View::read(store)?, &sink, known.delivered);
         if let Some(problem) = verdict.problem(&sink).filter(|_| inspection.tracked && !refilled) {
             let part = super::problem::PartKind::Sink.named(&sink);
             planned

@@ -13,7 +13,7 @@ use super::spec::Pipeline;
 use crate::plugin::Grants;
 use crate::target::sql::Address;
 
-/// How many plans may be asking their targets at once, each with a connection of its own.
+/// How many plans and closed sinks may be asking their targets at once, each with a connection of its own.
 const ASKING: usize = 4;
 const SHORTEST_TURN: Duration = Duration::from_secs(1);
 const SMALLEST_PAGE: usize = 32 << 10;
@@ -54,6 +54,10 @@ impl Pools {
 
     pub fn set_units(&self, count: usize) {
         self.units.store(count, Ordering::Relaxed);
+    }
+
+    pub fn units(&self) -> usize {
+        self.units.load(Ordering::Relaxed).max(1)
     }
 
     /// None for a sink that only writes files, each unit its own.
@@ -125,7 +129,7 @@ impl Pipeline {
     /// The shares are equal, so no unit ever waits for memory that another holds.
     pub fn buffer_bytes(&self) -> Option<usize> {
         let pools = self.pools.as_ref()?;
-        Some((pools.memory / pools.units.load(Ordering::Relaxed).max(1) / 8).max(SMALLEST_PAGE))
+        Some((pools.memory / pools.units() / 8).max(SMALLEST_PAGE))
     }
 
     /// With the source's buffers no larger than that.

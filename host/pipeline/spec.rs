@@ -140,6 +140,8 @@ pub struct SinkSpec {
     pub has_plugins: bool,
     /// The user's word that no two databases give it the same key in one table.
     pub has_unique_keys: bool,
+    /// How often each of its tables is looked for in the target.
+    pub inspect_interval: Option<Duration>,
 }
 
 impl PluginSpec {
@@ -224,6 +226,7 @@ impl SinkSpec {
             start: None,
             has_plugins: false,
             has_unique_keys: false,
+            inspect_interval: None,
         }
     }
 

@@ -223,6 +223,20 @@ fn table_that_is_dropped_or_given_a_new_key_is_stale_and_comes_back_by_a_resync(
 
 #[test]
 #[ignore = "needs a catalog"]
+fn dropped_table_that_gets_no_writes_is_found() {
+    let (db, catalog) = (items(3), Iceberg::new());
+    let job = Job::new(&db, "item", &(catalog.sink("lake") + "config.roll-time = '1ms'\ninspect-interval = '100ms'\n"));
+    let host = job.streaming();
+    host.copies_become(&["lake dbo.item complete"]);
+    catalog.ask("drop", "item");
+    host.copies_become(&["lake dbo.item stale"]);
+    job.cli(&["resync", "p.toml", "--stale"]).ok();
+    host.copies_become(&["lake dbo.item complete"]);
+    assert_holds(&catalog.rows("item"), &db, "item", COLUMNS);
+}
+
+#[test]
+#[ignore = "needs a catalog"]
 fn check_finds_wrong_credentials_and_tables_that_it_cant_keep() {
     let db = Db::new(&format!("{ITEMS}; INSERT item (id) VALUES (1); CREATE TABLE heap (id int)"), &["item", "heap"]);
     let catalog = Iceberg::new();

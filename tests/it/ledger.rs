@@ -164,6 +164,20 @@ fn sqlite_file_that_is_deleted_under_a_running_host_is_noticed_and_filled_again(
 }
 
 #[test]
+fn resync_fills_a_lost_target_that_the_host_has_yet_to_miss() {
+    let db = items(3);
+    for (job, target) in each_target(&db, "item", "") {
+        let (host, complete) = (job.streaming(), format!("{} dbo.item complete", target.name));
+        host.copies_become(&[&complete]);
+        target.run("DELETE FROM lsnpipe_receipts; DROP TABLE item");
+        job.cli(&["resync", "p.toml"]).ok();
+        host.logs("It goes on, since a resync will fill it again");
+        host.copies_become(&[&complete]);
+        assert_eq!(target.run("SELECT count(*) FROM item"), ["3"]);
+    }
+}
+
+#[test]
 fn merge_is_warned_of_until_the_key_names_the_table_which_keeps_a_row_that_is_moved() {
     let schema = "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY); INSERT a VALUES (1)";
     let (db, merge) = (Db::new(schema, &["a", "b"]), "[[plugin]]\nuse = 'route'\nconfig.to = 'both'\n");

@@ -219,6 +219,43 @@ fn column_dropped_from_the_target_makes_the_copy_stale_whether_or_not_the_host_w
     }
 }
 
+const LOSSES: [&str; 2] = ["DROP TABLE item", "ALTER TABLE item DROP COLUMN name"];
+
+#[test]
+fn loss_of_a_table_or_column_that_gets_no_writes_is_found_and_one_resync_mends_it() {
+    let db = items(3);
+    for (job, target) in each_target(&db, "item", "") {
+        job.rewrite(&format!("{}inspect-interval = '100ms'", target.sink()));
+        let (host, copy) = (job.streaming(), |state: &str| format!("{} dbo.item {state}", target.name));
+        for loss in LOSSES {
+            host.copies_become(&[&copy("complete")]);
+            target.run(loss);
+            let status = host.copies_become(&[&copy("stale")]);
+            job.paste(status["copies"][0]["remedy"].as_str().unwrap(), "resync").ok();
+            host.copies_become(&[&copy("complete")]);
+            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"], "{loss}");
+        }
+        assert_eq!(host.stop(rustix::process::Signal::TERM).ok().stderr.matches("is stale").count(), LOSSES.len());
+    }
+}
+
+#[test]
+fn resync_mends_a_loss_that_the_host_has_yet_to_find() {
+    let db = items(3);
+    for (job, target) in each_target(&db, "item", "") {
+        let (host, complete) = (job.streaming(), format!("{} dbo.item complete", target.name));
+        for loss in LOSSES {
+            host.copies_become(&[&complete]);
+            target.run(loss);
+            // `plan` reads the state file, which hears of a sink's commit a moment later than `status` does.
+            wait_for("the plan to say so", || job.cli(&["plan", "p.toml"]).ok().stdout.contains("vanished"));
+            job.cli(&["resync", "p.toml"]).ok();
+            host.copies_become(&[&complete]);
+            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"], "{loss}");
+        }
+    }
+}
+
 #[test]
 fn keyless_copy_that_a_resync_could_not_replace_stops_no_other_table() {
     let db = Db::new(&format!("{ITEMS}; CREATE TABLE heap (n int); INSERT heap VALUES (1), (2)"), &["item", "heap"]);

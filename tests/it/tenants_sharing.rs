@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rdkafka::Message;
 use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::kafka::Kafka;
 use crate::support::*;
@@ -176,6 +177,36 @@ fn database_that_has_yet_to_hear_of_one_lost_column_tells_the_others_of_the_next
     write_after_a_drop("t1", "20");
     host.stop(Signal::TERM).ok();
     assert_eq!(states_after_writes(&tenants, &job, &SIX[..2]), ["stale", "stale"]);
+}
+
+#[test]
+fn idle_databases_load_a_lost_table_or_column_again_whether_or_not_their_sink_is_open() {
+    let tenants = Tenants::new(&SIX[..4], 2);
+    let job = tenants.job(ALL, &format!("on-stale = 'resync'\n{TIGHT}"), "");
+    let targets = Target::all(&job);
+    let sinks: String = targets.iter().map(|target| target.sink() + "inspect-interval = '300ms'\n").collect();
+    job.rewrite(&format!("{KEYED_BY_DATABASE}{sinks}"));
+    let host = job.start();
+    // How many events each database's sinks have had, once all its copies are complete.
+    let events_after = |before: &[u64]| {
+        let each = |status: &Value, list: &str| -> Vec<Value> {
+            SIX[..4].iter().flat_map(|name| unit(status, name)[list].as_array().cloned().unwrap_or_default()).collect()
+        };
+        let events =
+            |status: &Value| Vec::from_iter(each(status, "sinks").iter().filter_map(|it| it["events"].as_u64()));
+        events(&host.until("a load of every copy", |status| {
+            let loaded = events(status).iter().zip(before).filter(|(now, before)| now > before).count();
+            let complete = each(status, "copies").iter().filter(|copy| copy["state"] == "complete").count();
+            [loaded, complete] == [before.len(); 2]
+        }))
+    };
+    let mut events = events_after(&vec![0; 4 * targets.len()]);
+    for loss in ["DROP TABLE item", "ALTER TABLE item DROP COLUMN name"] {
+        targets.iter().for_each(|target| _ = target.run(loss));
+        events = events_after(&events);
+        targets.iter().for_each(|target| assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["8"], "{loss}"));
+    }
+    job.cli(&["verify", "p.toml"]).ok();
 }
 
 #[test]

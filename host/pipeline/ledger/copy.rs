@@ -110,6 +110,10 @@ impl TableCopy {
         !self.key.is_empty() || self.sweeps || self.phase == Phase::Empty
     }
 
+    pub fn is_stale_because(&self, why: &str) -> bool {
+        matches!(&self.trust, Trust::Stale { reason, .. } if reason.contains(why))
+    }
+
     pub fn response(&self) -> Option<Response> {
         if let Trust::Stale { response, .. } = self.trust { Some(response) } else { None }
     }

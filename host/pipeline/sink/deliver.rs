@@ -1,16 +1,16 @@
 //! Gives a sink its entries, committing only between source transactions.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::known::KnownTables;
 use super::plugins::SinkPlugins;
 use super::remainder::Remainder;
 use super::runner::Context;
 use crate::event::{Batch, Entry, Format, Kind, Notice};
 use crate::pipeline::inbox::Message;
-use crate::pipeline::ledger::{CopyId, Response, View};
+use crate::pipeline::ledger::{CopyId, Response, TableCopy, View};
 use crate::pipeline::problem::{Cause, Failed, Part, PartKind, Problem};
 use crate::pipeline::receipt::{self, Verdict};
 use crate::pipeline::receipt_text::{Contents, Extent, ReceiptText, as_given};
@@ -86,8 +86,7 @@ pub struct Deliverer {
     is_overdue: bool,
     commit_every: Duration,
     outbox_limit: u64,
-    /// The tables that have been looked for in the target.
-    schemas: BTreeMap<String, Batch>,
+    tables: KnownTables,
 }
 
 fn events_in(entry: &Entry) -> u64 {
@@ -107,7 +106,7 @@ impl Deliverer {
             is_overdue: false,
             commit_every: COMMIT_EVERY[0],
             outbox_limit: pipeline.outbox_limit,
-            schemas: BTreeMap::new(),
+            tables: KnownTables::new(spec.inspect_interval, pipeline.pools.clone()),
             spec,
             plugins,
             store,
@@ -169,7 +168,7 @@ impl Deliverer {
         let supervisor = self.context.supervisor.clone();
         let _busy = supervisor.busy(&self.part);
         self.require_lease()?;
-        let tables: Vec<_> = self.schemas.values().cloned().collect();
+        let tables = self.tables.all();
         let inspection = self.plugins.inspect(&self.receipt_name, &tables).await?;
         if let Some(inspection) = inspection.as_ref().filter(|inspection| inspection.tracked) {
             self.agree(inspection.receipt.as_deref()).await?;
@@ -210,7 +209,7 @@ impl Deliverer {
         let verdict = receipt::judge(&self.store, &known, held)?;
         match (verdict.problem(&self.part.name), verdict) {
             (Some(problem), Verdict::Lost) => {
-                self.give_up(known.delivered + 1, problem, "its target lost what had been committed to it").await?;
+                self.give_up(known.delivered, problem, "its target lost what had been committed to it").await?;
                 self.advance(Progress { receipt: None, ..known });
             }
             (Some(problem), _) => return Err(Interruption::Problem(problem)),
@@ -234,11 +233,15 @@ impl Deliverer {
             return Ok(());
         }
         let (view, progress) = (View::read(&self.store)?, self.progress());
-        missing.retain(|id| view.ledger.copies().get(id).is_some_and(|copy| receipt::was_created(copy, &progress)));
+        let is_news = |copy: &TableCopy| !copy.has_left() && !copy.is_stale_because(receipt::VANISHED);
+        missing.retain(|id| {
+            view.ledger.copies().get(id).is_some_and(|copy| receipt::was_created(copy, &progress) && is_news(copy))
+        });
         if missing.is_empty() {
             Ok(())
         } else {
-            self.mark_stale(missing, progress.delivered + 1, receipt::VANISHED, Response::Policy).await
+            // The loss came before the next entry, so a resync that begins with that one mends it.
+            self.mark_stale(missing, progress.delivered, receipt::VANISHED, Response::Policy).await
         }
     }
 
@@ -246,20 +249,32 @@ impl Deliverer {
         if !self.session.as_ref().is_some_and(|session| session.knows_tables) {
             return Ok(());
         }
-        let mut new = Vec::new();
-        for batch in &entry.batches {
-            let known = self.schemas.get(&batch.table.name.to_string());
-            if known.is_none() || batch.notice == Some(Notice::Schema) {
-                new.push(Batch { notice: Some(Notice::Schema), ..batch.select(0..0) });
-            }
-        }
-        if !new.is_empty()
-            && let Some(inspection) = self.plugins.inspect(&self.receipt_name, &new).await?
-        {
-            self.note_vanished(&new, inspection.tables.iter().map(|table| table.exists).collect()).await?;
-        }
-        self.schemas.extend(new.into_iter().map(|schema| (schema.table.name.to_string(), schema)));
+        let new = self.tables.new_among(&entry.batches);
+        self.look_for(&new).await?;
+        self.tables.add(new);
         Ok(())
+    }
+
+    async fn look_for(&mut self, tables: &[Batch]) -> Outcome {
+        if !tables.is_empty()
+            && let Some(inspection) = self.plugins.inspect(&self.receipt_name, tables).await?
+        {
+            self.note_vanished(tables, inspection.tables.iter().map(|table| table.exists).collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// None while it has writes that are not committed.
+    pub fn next_look(&self) -> Option<tokio::time::Instant> {
+        self.tables.next_look().filter(|_| !self.is_waiting())
+    }
+
+    pub async fn look_again(&mut self) -> Outcome {
+        let (supervisor, tables) = (self.context.supervisor.clone(), self.tables.take_turn());
+        let _busy = supervisor.busy(&self.part);
+        let outcome = self.look_for(&tables).await;
+        self.tables.rest();
+        outcome
     }
 
     pub async fn tick(&mut self) -> Outcome {

@@ -1,6 +1,7 @@
 //! Feeds each sink from the outbox, on a thread of its own.
 
 mod deliver;
+mod known;
 mod plugins;
 mod remainder;
 mod runner;

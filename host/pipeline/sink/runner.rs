@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use super::deliver::{Deliverer, Interruption};
 use super::plugins::{Consumer, SinkPlugins};
@@ -124,6 +126,7 @@ impl Runner {
                         continue;
                     }
                     () = tokio::time::sleep(TICK), if is_waiting || is_open && self.deliverer.plugins.plugin.module.ticks() => {}
+                    Some(()) = OptionFuture::from(self.deliverer.next_look().map(sleep_until)) => {}
                 }
             }
             let retiring = async {
@@ -179,6 +182,13 @@ impl Runner {
     }
 
     async fn step(&mut self, through: i64, is_idle: bool) -> Result<(), Interruption> {
+        if self.deliverer.next_look().is_some_and(|at| at <= Instant::now()) {
+            match self.deliverer.is_open() {
+                true => return self.deliverer.look_again().await,
+                false if is_idle => return self.look_while_closed().await,
+                false => {}
+            }
+        }
         if is_idle {
             return self.deliverer.tick().await;
         }
@@ -207,6 +217,19 @@ impl Runner {
         if self.deliverer.progress().delivered >= through && self.time_limit.take().is_some() {
             self.deliverer.plugins.plugin = self.fresh_plugin();
         }
+        outcome
+    }
+
+    /// Takes no turn, since opening costs the target more than looking does.
+    async fn look_while_closed(&mut self) -> Result<(), Interruption> {
+        let pools = self.pipeline.spec.pools.clone();
+        let _asking = OptionFuture::from(pools.as_ref().map(|pools| pools.asking.acquire())).await;
+        self.deliverer.plugins.plugin = self.fresh_plugin();
+        let outcome = self.deliverer.look_again().await;
+        self.deliverer.discard();
+        release_threads_memory();
+        // After a failure, only opening shows that it is mended.
+        self.gave_way = outcome.is_ok();
         outcome
     }
 

@@ -32,7 +32,12 @@ pub fn inspect(
             seen.extend(existing.iter().map(|existing| existing.location.to_string()));
             claims.claim(database.dialect, config, &table)?;
             let layout = Layout::new(database.dialect, config, &table)?;
-            existing.iter().try_for_each(|existing| catalog::suspend_foreign_keys(database, existing))?;
+            if let Some(existing) = &existing {
+                if sharing::has_lost_column(database, name, &layout, existing)? {
+                    exists = Some(false);
+                }
+                catalog::suspend_foreign_keys(database, existing)?;
+            }
             plan::statements(database, config, &layout, existing.as_ref())
         };
         let (mut statements, problem) = match look() {

@@ -107,6 +107,21 @@ pub fn peek(database: &Database, name: &str) -> Result<Option<String>> {
     Ok(receipt.filter(|receipt| !receipt.is_empty()))
 }
 
+/// Reads what a sink has stored about a table, and changes nothing.
+pub fn peek_facts(database: &Database, name: &str, target: &str) -> Result<Facts> {
+    if !is_readable(database)? {
+        return Ok(Facts::default());
+    }
+    let (name, target) = (database.text(name)?, database.text(target)?);
+    let facts =
+        database.scalar(&format!("SELECT facts FROM lsnpipe_tables WHERE name = {name} AND target = {target}"))?;
+    facts.map_or(Ok(Facts::default()), |facts| parse(&facts))
+}
+
+pub fn is_readable(database: &Database) -> Result<bool> {
+    Ok(has_own_table(database, TABLES.0)? && database.permits("SELECT 1 FROM lsnpipe_tables WHERE 1 = 0")?)
+}
+
 impl Registry {
     pub fn open(database: &Database, name: &str) -> Result<Self> {
         let quoted = database.text(name)?;

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashSet};
 
 use lsnpipe_plugin::{Batch, Failure, FailureKind, Level, Result, log};
 
-use crate::catalog::{Existing, describe, has_own_table};
+use crate::catalog::{Existing, describe};
 use crate::config::{Config, Location, Mode};
 use crate::database::{Database, again};
 use crate::layout::Layout;
-use crate::registry::{Registry, TABLES};
+use crate::registry::{self, Registry};
 use crate::scope;
 use crate::tables::{Route, Tables, vanished};
 
@@ -61,11 +61,24 @@ fn tell(database: &Database, sinks: BTreeSet<String>, location: &Location) -> Re
     })
 }
 
+fn missing_columns<'a>(layout: &'a Layout, table: &Existing) -> Vec<&'a String> {
+    layout.columns.iter().map(|column| &column.name).filter(|name| table.column(name).is_none()).collect()
+}
+
+/// Whether a column that this sink has written, and still writes, has been dropped.
+pub fn has_lost_column(database: &Database, name: &str, layout: &Layout, table: &Existing) -> Result<bool> {
+    let missing = missing_columns(layout, table);
+    if missing.is_empty() {
+        return Ok(false);
+    }
+    let facts = registry::peek_facts(database, name, &table.location.to_string())?;
+    Ok(missing.iter().any(|column| facts.has_written(column)))
+}
+
 /// Before a column that some sink has written, and that has been dropped, is added again with nothing in it. The loss
 /// is stored first and by itself, so that no commit can pass before the hosts have heard of it.
 pub fn tell_of_lost_column(database: &Database, registry: &Registry, layout: &Layout, table: &Existing) -> Result<()> {
-    let wanted = layout.columns.iter().map(|column| &column.name);
-    let missing: Vec<_> = wanted.filter(|name| table.column(name).is_none()).collect();
+    let missing = missing_columns(layout, table);
     if missing.is_empty() {
         return Ok(());
     }
@@ -106,9 +119,7 @@ fn noted(database: &Database, name: &str) -> Result<HashSet<String>> {
 
 /// The tables that another sink has made anew since this one wrote them.
 pub fn losses(database: &Database, name: &str) -> Result<HashSet<String>> {
-    let is_readable =
-        has_own_table(database, TABLES.0)? && database.permits("SELECT 1 FROM lsnpipe_tables WHERE 1 = 0")?;
-    if is_readable { noted(database, name) } else { Ok(HashSet::new()) }
+    if registry::is_readable(database)? { noted(database, name) } else { Ok(HashSet::new()) }
 }
 
 /// Before a commit: forgets the losses that the host has been told of, and fails on one that it hasn't.
