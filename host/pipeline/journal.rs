@@ -262,6 +262,8 @@ impl Journal {
             let (sequence, last_letter) = (self.appender.head() + 1, self.store.last_dead_letter()?);
             for id in self.ledger.begin_resync(&resync, &begun, sequence, last_letter) {
                 self.mark(&id, Notice::SweepBegin)?;
+                // Each has an entry of its own, and the resync mends whatever its sink finds before that.
+                self.ledger.edit(&id).restarted = self.appender.head();
             }
         }
         let after = window

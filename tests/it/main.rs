@@ -41,6 +41,7 @@ mod setup;
 mod sinks;
 mod snapshots;
 mod sql_bulk;
+mod sql_losses;
 mod sql_modes;
 mod sql_random;
 mod sql_sink;

@@ -196,67 +196,6 @@ fn duplicate_is_a_dead_letter_where_the_table_would_settle_or_defer_the_conflict
 }
 
 #[test]
-fn column_dropped_from_the_target_makes_the_copy_stale_whether_or_not_the_host_was_running() {
-    let db = items(3);
-    for (job, target) in each_target(&db, "item", "") {
-        for is_running in [false, true] {
-            job.catch_up();
-            let host = is_running.then(|| job.streaming());
-            host.iter().for_each(|host| _ = host.until("the start", |status| status["sinks"][0]["behind"] == 0));
-            target.run("ALTER TABLE item DROP COLUMN name");
-            db.run("UPDATE item SET qty = qty + 1 WHERE id = 1");
-            if let Some(host) = host {
-                host.logs("has vanished from the target");
-                host.stop(rustix::process::Signal::TERM).ok();
-            }
-            job.catch_up();
-            assert_eq!(job.copies(), [format!("{} dbo.item stale", target.name)]);
-            job.cli(&["resync", "p.toml", "--stale"]).ok();
-            job.catch_up();
-            assert_eq!(job.copies(), [format!("{} dbo.item complete", target.name)]);
-            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"]);
-        }
-    }
-}
-
-const LOSSES: [&str; 2] = ["DROP TABLE item", "ALTER TABLE item DROP COLUMN name"];
-
-#[test]
-fn loss_of_a_table_or_column_that_gets_no_writes_is_found_and_one_resync_mends_it() {
-    let db = items(3);
-    for (job, target) in each_target(&db, "item", "") {
-        job.rewrite(&format!("{}inspect-interval = '100ms'", target.sink()));
-        let (host, copy) = (job.streaming(), |state: &str| format!("{} dbo.item {state}", target.name));
-        for loss in LOSSES {
-            host.copies_become(&[&copy("complete")]);
-            target.run(loss);
-            let status = host.copies_become(&[&copy("stale")]);
-            job.paste(status["copies"][0]["remedy"].as_str().unwrap(), "resync").ok();
-            host.copies_become(&[&copy("complete")]);
-            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"], "{loss}");
-        }
-        assert_eq!(host.stop(rustix::process::Signal::TERM).ok().stderr.matches("is stale").count(), LOSSES.len());
-    }
-}
-
-#[test]
-fn resync_mends_a_loss_that_the_host_has_yet_to_find() {
-    let db = items(3);
-    for (job, target) in each_target(&db, "item", "") {
-        let (host, complete) = (job.streaming(), format!("{} dbo.item complete", target.name));
-        for loss in LOSSES {
-            host.copies_become(&[&complete]);
-            target.run(loss);
-            // `plan` reads the state file, which hears of a sink's commit a moment later than `status` does.
-            wait_for("the plan to say so", || job.cli(&["plan", "p.toml"]).ok().stdout.contains("vanished"));
-            job.cli(&["resync", "p.toml"]).ok();
-            host.copies_become(&[&complete]);
-            assert_eq!(target.run("SELECT COUNT(name) FROM item"), ["3"], "{loss}");
-        }
-    }
-}
-
-#[test]
 fn keyless_copy_that_a_resync_could_not_replace_stops_no_other_table() {
     let db = Db::new(&format!("{ITEMS}; CREATE TABLE heap (n int); INSERT heap VALUES (1), (2)"), &["item", "heap"]);
     let (job, target) = each_target(&db, "item,heap", "").remove(0);

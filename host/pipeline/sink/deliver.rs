@@ -10,7 +10,7 @@ use super::remainder::Remainder;
 use super::runner::Context;
 use crate::event::{Batch, Entry, Format, Kind, Notice};
 use crate::pipeline::inbox::Message;
-use crate::pipeline::ledger::{CopyId, Response, TableCopy, View};
+use crate::pipeline::ledger::{CopyId, Response, View};
 use crate::pipeline::problem::{Cause, Failed, Part, PartKind, Problem};
 use crate::pipeline::receipt::{self, Verdict};
 use crate::pipeline::receipt_text::{Contents, Extent, ReceiptText, as_given};
@@ -223,20 +223,20 @@ impl Deliverer {
 
     /// The ledger must know before the sink makes the table again.
     async fn note_vanished(&mut self, tables: &[Batch], exist: Vec<Option<bool>>) -> Outcome {
-        let mut missing: Vec<_> = tables
-            .iter()
-            .zip(exist)
-            .filter(|(_, exists)| *exists == Some(false))
-            .map(|(table, _)| self.copy_of(table))
-            .collect();
-        if missing.is_empty() {
+        if !exist.contains(&Some(false)) {
             return Ok(());
         }
         let (view, progress) = (View::read(&self.store)?, self.progress());
-        let is_news = |copy: &TableCopy| !copy.has_left() && !copy.is_stale_because(receipt::VANISHED);
-        missing.retain(|id| {
-            view.ledger.copies().get(id).is_some_and(|copy| receipt::was_created(copy, &progress) && is_news(copy))
-        });
+        let is_news = |table: &Batch| {
+            view.ledger.copies().get(&self.copy_of(table)).is_some_and(|copy| {
+                copy.sources.contains_key(&table.source.name.to_string())
+                    && receipt::was_created(copy, &progress)
+                    && !copy.is_stale_because(receipt::VANISHED)
+            })
+        };
+        let missing = tables.iter().zip(exist).filter(|(table, exists)| *exists == Some(false) && is_news(table));
+        let mut missing: Vec<_> = missing.map(|(table, _)| self.copy_of(table)).collect();
+        missing.dedup();
         if missing.is_empty() {
             Ok(())
         } else {

@@ -20,12 +20,17 @@ const ROUND_A_TABLE: Duration = Duration::from_millis(300);
 const SHORTEST_REST: Duration = Duration::from_millis(50);
 
 pub struct KnownTables {
-    schemas: BTreeMap<String, Batch>,
+    /// By table and source table, since merged ones may bring different columns.
+    schemas: BTreeMap<(String, String), Batch>,
     round: Option<Duration>,
     pools: Option<Arc<Pools>>,
     /// How many this round has covered, and when it covered the last.
     covered: usize,
     looked_at: Instant,
+}
+
+fn key_of(batch: &Batch) -> (String, String) {
+    (batch.table.name.to_string(), batch.source.name.to_string())
 }
 
 impl KnownTables {
@@ -39,9 +44,8 @@ impl KnownTables {
 
     /// The schemas of those that it doesn't know, or that are announced anew.
     pub fn new_among(&self, batches: &[Batch]) -> Vec<Batch> {
-        let is_new = |batch: &&Batch| {
-            batch.notice == Some(Notice::Schema) || !self.schemas.contains_key(&batch.table.name.to_string())
-        };
+        let is_new =
+            |batch: &&Batch| batch.notice == Some(Notice::Schema) || !self.schemas.contains_key(&key_of(batch));
         batches
             .iter()
             .filter(is_new)
@@ -50,7 +54,7 @@ impl KnownTables {
     }
 
     pub fn add(&mut self, schemas: Vec<Batch>) {
-        self.schemas.extend(schemas.into_iter().map(|schema| (schema.table.name.to_string(), schema)));
+        self.schemas.extend(schemas.into_iter().map(|schema| (key_of(&schema), schema)));
     }
 
     pub fn next_look(&self) -> Option<Instant> {

@@ -76,6 +76,12 @@ pub fn describe(database: &Database, location: &Location) -> Result<Option<Exist
     }
 }
 
+/// MySQL describes a table that the user may not touch as it does one that isn't there.
+pub fn is_hidden(database: &Database, location: &Location) -> bool {
+    let read = || database.execute(&format!("SELECT 1 FROM {} LIMIT 0", database.qualify(location)));
+    database.dialect == Dialect::MySql && read().is_err_and(|failure| failure.message.contains("command denied"))
+}
+
 pub fn own_table(name: &str) -> Location {
     Location { schema: None, table: name.into() }
 }

@@ -27,7 +27,8 @@ pub fn inspect(
         let mut look = || {
             let location = layout::locate(database.dialect, config, &table);
             let (existing, loss) = (describe(database, &location)?, losses.get(&sharing::id_of(&location)));
-            exists = Some(existing.is_some() && loss.is_none());
+            let is_hidden = existing.is_none() && loss.is_none() && catalog::is_hidden(database, &location);
+            exists = (!is_hidden).then_some(existing.is_some() && loss.is_none());
             lost.extend(loss.cloned());
             seen.extend(existing.iter().map(|existing| existing.location.to_string()));
             claims.claim(database.dialect, config, &table)?;

@@ -43,7 +43,7 @@ struct Sql {
     config: Config,
     /// The tables that the last inspection found.
     inspected: HashSet<String>,
-    /// Those that inspections have called missing since the last commit, because another sink made them anew.
+    /// Those whose loss has been answered since the last commit: by an inspection that called them missing, or a resync.
     lost: HashSet<String>,
     session: Option<Session>,
 }
@@ -100,7 +100,10 @@ impl Inspect for Sql {
 
 impl Sweep for Sql {
     fn begin(&mut self, tables: &[Batch]) -> Result<()> {
-        sweep::begin(self.session()?, tables)
+        let location = sweep::begin(self.session()?, tables)?;
+        // It is read again from here, so the host need not hear of an earlier loss.
+        self.lost.insert(sharing::id_of(&location));
+        Ok(())
     }
 
     fn finish(&mut self, tables: &[Batch], delete: bool) -> Result<Option<String>> {

@@ -172,6 +172,15 @@ fn check(dialect: Dialect, layout: &Layout, table: &Existing) -> Result<()> {
         Mode::SoftDelete => matches!(made_for, Mode::Mirror | Mode::SoftDelete),
         _ => has(&mode),
     };
+    let lacking: Vec<_> = mode.columns().iter().filter(|added| table.column(added).is_none()).collect();
+    if !suits && (1..mode.columns().len()).contains(&lacking.len()) {
+        return refuse(format!(
+            "{name} has no column {}, which mode = \"{}\" needs and can't fill in afterwards. Restore it, or rename \
+             or drop the table and resync",
+            list(lacking),
+            mode.name()
+        ));
+    }
     if !suits {
         return refuse(format!(
             "{name} has the columns of mode = \"{}\", and can't change to \"{}\" (which adds {}). Rename or drop it, \

@@ -25,6 +25,9 @@ pub type Marks = BTreeMap<String, String>;
 pub struct Facts {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sources: BTreeMap<String, Source>,
+    /// The columns that its mode adds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub added: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Sweep>,
     /// A resync took changes into a work table that was then dropped. The host calls the copy stale, and an old
@@ -38,7 +41,7 @@ pub struct Facts {
 
 impl Facts {
     pub fn has_written(&self, column: &str) -> bool {
-        let mut written = self.sources.values().flat_map(|source| source.columns.keys());
+        let mut written = self.sources.values().flat_map(|source| source.columns.keys()).chain(&self.added);
         written.any(|name| name.to_lowercase() == column.to_lowercase())
     }
 }
@@ -153,7 +156,7 @@ impl Registry {
             let abandoned = Sweep::Finished { kept: Some("it was abandoned".into()), key: Vec::new(), tidy: false };
             registry.change(&row[0], |facts| {
                 (facts.sweep, facts.sources) = (facts.sweep.take().and(Some(abandoned)), BTreeMap::new());
-                facts.lacks_changes = false;
+                (facts.added, facts.lacks_changes) = (Vec::new(), false);
             });
         }
         Ok(registry)
@@ -169,8 +172,13 @@ impl Registry {
     }
 
     pub fn facts(&self, target: &str) -> &Facts {
-        static NONE: Facts =
-            Facts { sources: BTreeMap::new(), sweep: None, lacks_changes: false, refused: BTreeSet::new() };
+        static NONE: Facts = Facts {
+            sources: BTreeMap::new(),
+            added: Vec::new(),
+            sweep: None,
+            lacks_changes: false,
+            refused: BTreeSet::new(),
+        };
         self.facts.get(target).unwrap_or(&NONE)
     }
 

@@ -31,7 +31,8 @@ pub fn of(database: &Database, registry: &Registry, feeders: &[(&Target, &Marks)
     }
     // Rows from before the column was added have no mark, so they are anybody's.
     let orphans = !unmarked.is_empty() && database.any(table, &joined(unmarked.clone(), "OR"))?;
-    let rows = joined(own.into_iter().chain(unmarked.into_iter().filter(|_| orphans)), "OR");
+    let unmarked = joined(unmarked, "OR");
+    let rows = joined(own.into_iter().chain(orphans.then(|| unmarked.clone())), "OR");
     let rival = registry.other_writers(database, &id)?.into_iter().find(|writer| {
         orphans
             || feeders.iter().any(|(_, ours)| match &writer.marks {
@@ -43,9 +44,14 @@ pub fn of(database: &Database, registry: &Registry, feeders: &[(&Target, &Marks)
     let (name, statement) = (&rival.name, registry.disclaimer(database, &rival, &id)?);
     let writes =
         if rival.marks.is_some() { "writes it too" } else { "writes to this database without saying to which tables" };
+    let marks_its_rows = rival.marks.as_ref().is_some_and(|all| all.iter().all(|marks| !marks.is_empty()));
+    let cure = match orphans && marks_its_rows {
+        true => format!("Some have no owner. Remove those with `DELETE FROM {table} WHERE {unmarked}`, and resync every writer"),
+        false => "To share a table, add `database_name` with the metadata plugin and put it in the key with the columns plugin".into(),
+    };
     let doubt = format!(
-        "the rows of {table} can't be told apart: the sink {name} {writes}. To share a table, add `database_name` with \
-         the metadata plugin and put it in the key with the columns plugin. If {name} has no rows there, run: {statement}"
+        "the rows of {table} can't be told apart: the sink {name} {writes}. {cure}. If {name} has no rows there, run: \
+         {statement}"
     );
     Ok(Scope { rows, doubt: Some(doubt) })
 }

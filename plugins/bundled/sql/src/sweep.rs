@@ -29,7 +29,7 @@ fn prepare(session: &mut Session, batches: &[Batch]) -> Result<Vec<Rc<Route>>> {
     }
 }
 
-pub fn begin(session: &mut Session, batches: &[Batch]) -> Result<()> {
+pub fn begin(session: &mut Session, batches: &[Batch]) -> Result<Location> {
     if let Some(why) = &session.registry.unusable {
         return Err(Failure::fatal(format!(
             "the sink must be allowed to create tables of its own to mend a copy: {why}"
@@ -60,7 +60,7 @@ pub fn begin(session: &mut Session, batches: &[Batch]) -> Result<()> {
         routes.iter().for_each(|route| facts.sources.entry(route.source.clone()).or_default().marks = route.marks());
     });
     tables.forget(id);
-    Ok(())
+    Ok(layout.location.clone())
 }
 
 pub fn finish(session: &mut Session, batches: &[Batch], delete: bool) -> Result<Option<String>> {

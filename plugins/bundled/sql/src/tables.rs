@@ -292,6 +292,9 @@ fn register(
             }
         }
     }
-    registry.change(&route.id, |facts| _ = facts.sources.insert(route.source.clone(), source));
+    registry.change(&route.id, |facts| {
+        facts.sources.insert(route.source.clone(), source);
+        facts.added = config.mode.columns().iter().map(|&name| name.into()).collect();
+    });
     Ok(())
 }
