@@ -10,7 +10,7 @@ from rig import LSNPIPE, Server, admin, cpu_of, enable, heading, host, row, sqls
 TABLES, ROWS = 10, 100
 COUNTS = [int(count) for count in os.environ.get("BENCHMARK_DATABASES", "20,100,200").split(",")]
 # By then polls are as far apart as they get.
-SETTLING_SECONDS, IDLE_SECONDS = 25, 30
+SETTLING_SECONDS = 25
 
 
 def tenant(number: int) -> list[str]:
@@ -86,8 +86,10 @@ def databases() -> None:
                 loading, cpu = seconds_until_delivered(count, count * TABLES * ROWS), cpu_of(process.pid)
                 time.sleep(SETTLING_SECONDS)
                 before = cpu_of(process.pid)
-                time.sleep(IDLE_SECONDS)
-                idle, resting = (cpu_of(process.pid) - before) / IDLE_SECONDS, megabytes(process.pid, "VmRSS")
+                # Long enough for the sink to look for each of its tables once.
+                seconds = max(60, 0.3 * TABLES * count)
+                time.sleep(seconds)
+                idle, resting = (cpu_of(process.pid) - before) / seconds, megabytes(process.pid, "VmRSS")
                 change_each(server, count)
                 changing = seconds_until_delivered(count, count * (TABLES * ROWS + 1))
                 assert admin("/status")["sinks"][0]["events"] == count * (TABLES * ROWS + 1)
